@@ -1,0 +1,1 @@
+"""Running an existing model on our ops."""

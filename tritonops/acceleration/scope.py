@@ -1,0 +1,138 @@
+"""While an accelerated module runs, this thread's torch.nn.functional calls go to `route`.
+
+A TorchFunctionMode would add microseconds to every other op, so in eager mode we swap the
+functions themselves, for just as long as some thread is inside. Other threads pass straight
+through. Under Dynamo a mode costs nothing at run time, and there we use one.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+from tritonops.acceleration.routing import ROUTES, route, route_compiled
+from tritonops.runtime.op import is_traced
+
+
+class _Thread(threading.local):
+    routes = False
+
+
+_thread = _Thread()
+
+
+def _route_once(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What the call does in turn is not the model's own code."""
+    # A compiler at work below us calls these functions too.
+    in_compiler = is_traced() and torch._guards.TracingContext.try_get() is not None and not torch.compiler.is_exporting()
+    if not _thread.routes or in_compiler:
+        return theirs(*args, **kwargs)
+    _thread.routes = False
+    try:
+        return route(theirs, args, kwargs)
+    finally:
+        _thread.routes = True
+
+
+def _router(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    def router(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # compiled modules bring their own mode
+            return theirs(*args, **kwargs)
+        return _route_once(theirs, args, kwargs)
+
+    router.__name__ = theirs.__name__
+    return router
+
+
+_checkpoint = torch.utils.checkpoint.checkpoint
+
+
+def _checkpoint_in_scope(function: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """The recomputation runs after the forward has ended, and must take the same route."""
+    if torch.compiler.is_dynamo_compiling() or not _thread.routes:
+        return _checkpoint(function, *args, **kwargs)
+    if function is None:  # used as a decorator
+        return lambda function: _checkpoint(**kwargs)(functools.partial(run_in_scope, function))
+    return _checkpoint(functools.partial(run_in_scope, function), *args, **kwargs)
+
+
+class _Swaps:
+    """Every global name that holds one of torch's functions, `from ... import` copies included."""
+
+    def __init__(self) -> None:
+        self._stand_ins = {id(theirs): _router(theirs) for theirs in ROUTES} | {id(_checkpoint): _checkpoint_in_scope}
+        self._places: dict[str, list[tuple[dict[str, Any], str, Any, Any]]] = {}
+        self._all: list[tuple[dict[str, Any], str, Any, Any]] = []
+        self._modules_seen = self._threads = 0
+        self._lock = threading.RLock()
+
+    def forget(self) -> None:
+        with self._lock:
+            self._places, self._modules_seen = {}, 0
+
+    def _scan(self) -> None:
+        self._modules_seen = len(sys.modules)
+        for name, module in list(sys.modules.items()):
+            is_library = name.partition(".")[0] in ("torch", "tritonops") and module not in (F, torch.utils.checkpoint)
+            if name not in self._places and not is_library and isinstance(module, type(sys)):
+                names = object.__getattribute__(module, "__dict__")  # a lazy module stays unloaded
+                found = [(key, value) for key, value in list(names.items()) if id(value) in self._stand_ins]
+                self._places[name] = [(names, key, value, self._stand_ins[id(value)]) for key, value in found]
+        self._all = [place for places in self._places.values() for place in places]
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._threads:
+                if len(sys.modules) != self._modules_seen:
+                    self._scan()
+                for names, key, theirs, ours in self._all:
+                    if names.get(key) is theirs:
+                        names[key] = ours
+            self._threads += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._threads -= 1
+            if not self._threads:
+                for names, key, theirs, ours in self._all:
+                    if names.get(key) is ours:
+                        names[key] = theirs
+
+
+swaps = _Swaps()
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in ROUTES:
+            return func(*args, **kwargs)
+        return route_compiled(func, args, kwargs) if torch.compiler.is_dynamo_compiling() else _route_once(func, args, kwargs)
+
+
+def run_in_scope(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        if any(isinstance(mode, _Mode) for mode in _get_current_function_mode_stack()):
+            return function(*args, **kwargs)
+        with _Mode():
+            return function(*args, **kwargs)
+    if _thread.routes:
+        return function(*args, **kwargs)
+    with swaps:
+        try:
+            _thread.routes = True
+            return function(*args, **kwargs)
+        finally:
+            _thread.routes = False
+
+
+def run_watched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a module that holds one of torch's functions in an attribute, where no swap reaches."""
+    with _Mode():
+        return run_in_scope(function, *args, **kwargs)

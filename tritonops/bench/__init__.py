@@ -1,0 +1,1 @@
+"""Benchmarks and tuning sweeps over workloads files."""

@@ -1,0 +1,144 @@
+"""Times rows for us and our peers. Worker processes compile together, then time one at a time."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from tritonops.bench import peers
+from tritonops.bench.timing import Timer, copy_rate, stamp
+from tritonops.bench.workloads import SAMPLERS, Row, copies_for, first, run
+from tritonops.functional import pad_transform
+from tritonops.runtime import op, tables
+
+
+def _pad_transform(row: Row, backend: str) -> Callable[..., Any] | None:
+    if row.op != "pad" or row.arguments.keys() != {"pad"}:
+        return None
+    amounts = row.arguments["pad"]
+    return lambda x: pad_transform(x, amounts[::2][::-1], amounts[1::2][::-1], backend=backend)
+
+
+def _backend(row: Row, backend: str) -> Callable[..., Any] | None:
+    if row.op != "local_response_norm":
+        return _pad_transform(row, backend)
+    return row.ours(backend=backend) if backend == "triton" or not row.variant.startswith("bf16") else None
+
+
+# name -> the function of a row's inputs, or None where the row has no such form
+PROVIDERS: dict[str, Callable[[Row], Callable[..., Any] | None]] = {
+    "tritonops": Row.ours,
+    "eager": peers.eager,
+    "compile": peers.compiled,
+    "cudnn": peers.cudnn,
+    "untuned": Row.ours,
+    "deterministic": lambda row: row.ours() if row.op in SAMPLERS and row.mode == "train" else None,
+    "backend_triton": functools.partial(_backend, backend="triton"),
+    "backend_cudnn": functools.partial(_backend, backend="cudnn"),
+}
+PEERS = ("eager", "compile", "cudnn")
+
+_ready: dict[tuple[int, str], Callable[..., Any]] = {}  # in each worker
+
+
+@contextlib.contextmanager
+def _settings(provider: str) -> Iterator[None]:
+    def tune(setting: str) -> None:
+        os.environ["TRITONOPS_TUNING"] = setting
+        tables.tuned_for.cache_clear()
+        op.cache.clear()
+
+    earlier = os.environ.get("TRITONOPS_TUNING", "")
+    tune("off" if provider == "untuned" else earlier)
+    torch.use_deterministic_algorithms(provider == "deterministic")
+    try:
+        yield
+    finally:
+        tune(earlier)
+        torch.use_deterministic_algorithms(False)
+
+
+def _start_worker() -> None:
+    torch.set_num_threads(1)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1 << 20
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+
+
+def _gradient(row: Row, inputs: Sequence[Tensor]) -> Tensor | None:
+    return torch.randn_like(first(row.ours()(*inputs))) if row.mode == "train" else None
+
+
+def _reference(row: Row, inputs: Sequence[Tensor], grad: Tensor | None) -> tuple[Tensor, ...]:
+    """The last sample, by torch in float64 on the CPU."""
+    exact = [tensor.detach()[-1:].cpu().double().contiguous().requires_grad_() for tensor in inputs]
+    return run(peers.eager(row), exact, None if grad is None else grad[-1:].cpu().double().contiguous())
+
+
+def _check(label: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    # A coordinate's rounding moves a sample a little, and can move its gradient across a pixel's edge.
+    tolerances = [1e-2 if results[0].element_size() == 2 else 1e-3] * 2 + [5e-2]
+    for result, wanted, tolerance in zip(results, expected, tolerances, strict=False):
+        error = (result[-1:].cpu().double() - wanted).norm() / wanted.norm().clamp(min=1e-30)
+        if not error <= tolerance:
+            raise RuntimeError(f"{label} is wrong: relative error {error:.1e} against float64")
+
+
+def _prepare(number: int, row: Row, providers: Sequence[str]) -> None:
+    inputs = row.inputs("cuda")
+    grad = _gradient(row, inputs)
+    expected = _reference(row, inputs, grad)
+    for provider in providers:
+        if (function := PROVIDERS[provider](row)) is not None:
+            with _settings(provider):
+                results = run(function, inputs, grad)
+            if provider not in PEERS:  # torch's own is not always right
+                _check(f"{provider} on {row.label}", results, expected)
+            _ready[number, provider] = function
+    inputs = grad = results = None  # type: ignore[assignment]
+    torch.cuda.empty_cache()
+
+
+def _time(number: int, row: Row, providers: Sequence[str], floor_bytes: int) -> dict[str, float]:
+    sets = [row.inputs("cuda") for _ in range(copies_for(floor_bytes))]
+    grads = [_gradient(row, inputs) for inputs in sets]
+    timer, figures = Timer(), {}
+    for provider in providers:
+        if (function := _ready.get((number, provider))) is not None:
+            calls = [functools.partial(run, function, inputs, grad) for inputs, grad in zip(sets, grads, strict=True)]
+            with _settings(provider):
+                figures[provider] = round(timer(calls).microseconds, 1)
+                if provider in ("tritonops", "eager"):
+                    torch.cuda.reset_peak_memory_stats()
+                    held = torch.cuda.memory_allocated()
+                    calls[0]()
+                    figures[f"{provider}_peak_mb"] = round((torch.cuda.max_memory_allocated() - held) / 1e6, 1)
+    sets = grads = calls = timer = None  # type: ignore[assignment]
+    torch.cuda.empty_cache()
+    return figures
+
+
+def measure(rows: Sequence[Row], providers: Sequence[str], workers: int) -> Iterator[dict[str, Any]]:
+    """One record per row; times are in microseconds."""
+    context = multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        # A worker keeps what it compiled, so each row goes back to the one that prepared it.
+        pools = [ProcessPoolExecutor(1, context, _start_worker) for _ in range(min(workers, len(rows)))]
+        for pool in pools:
+            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+        preparing = [pools[number % len(pools)].submit(_prepare, number, row, providers) for number, row in enumerate(rows)]
+        for future in tqdm(as_completed(preparing), "compiling and checking", len(rows), mininterval=1):
+            future.result()
+        rate, measured_on = copy_rate(), stamp()
+        for number, row in enumerate(tqdm(rows, "timing", mininterval=1)):
+            floor_bytes = row.floor_bytes()
+            record = {"suite": row.suite, "name": row.workload["name"], "family": row.family, "variant": row.variant, "mode": row.mode}
+            record |= {"series": row.workload.get("series"), "at": row.workload.get("at"), "bytes": floor_bytes, "floor": round(floor_bytes / rate, 1)}
+            yield record | pools[number % len(pools)].submit(_time, number, row, providers, floor_bytes).result() | {"measured_on": measured_on}

@@ -1,0 +1,133 @@
+"""What we are measured against. Each peer is a function of a row's inputs, or None if it has no such op."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tritonops.bench.workloads import Row
+from tritonops.cudnn_bridge.build import load
+from tritonops.cudnn_bridge.calls import DATA_TYPES, LrnCall, PadCall, int_array
+from tritonops.cudnn_bridge.support import lrn_refusal, pad_refusal
+from tritonops.ops import plain
+from tritonops.runtime import dispatch
+from tritonops.runtime.buffers import buffers_of, is_channels_last
+from tritonops.runtime.recording import Recorder
+
+
+def eager(row: Row) -> Callable[..., Any]:
+    if hasattr(F, row.op) and row.op != "grid_sample":
+        theirs, arguments = getattr(F, row.op), row.arguments
+        arguments.pop("backend", None)
+        return lambda x: theirs(x, **arguments)
+    if row.op == "grid_sample":
+        options = {"mode": "bilinear", "padding_mode": "zeros", "align_corners": False} | row.arguments
+        return lambda x, grid: plain.grid_sample(x, grid, **options)
+    # Our own functions go to torch on the meta device: borrow that route.
+    calls: list[dispatch.Call] = []
+    token = dispatch.watcher.set(lambda _name, call, *_: calls.append(call))
+    with Recorder():
+        row.ours(**{"backend": None} if "backend" in row.arguments else {})(*row.inputs("meta"))
+    dispatch.watcher.reset(token)
+    return calls[0].compose  # type: ignore[return-value]
+
+
+def compiled(row: Row) -> Callable[..., Any]:
+    return torch.compile(eager(row), dynamic=False, fullgraph=True)
+
+
+class _Bare(torch.autograd.Function):
+    """cuDNN's two calls, with nothing round them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, shape: Any, forward: Any, backward: Any) -> Tensor:
+        y = _empty(shape, x)
+        forward(x, y)
+        ctx.save_for_backward(x, y)
+        ctx.backward = backward
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+        x, y = ctx.saved_tensors
+        x_grad = _empty(x.shape, x)
+        ctx.backward(x, y, grad, x_grad)
+        return x_grad, None, None, None
+
+
+def _empty(shape: Any, like: Tensor) -> Tensor:
+    return like.new_empty((shape[0], *shape[2:], shape[1])).movedim(-1, 1) if is_channels_last(like) else like.new_empty(shape)
+
+
+def _through_bridge(call: Any) -> Callable[..., None]:
+    step = call.bind(torch.cuda.current_device())
+    return lambda *tensors: step(torch.cuda.current_stream().cuda_stream, [*map(Tensor.data_ptr, tensors), None])
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(load(), name)(*arguments):  # found in cuDNN, which the bridge links
+        raise RuntimeError(f"{name} failed with status {status}")
+
+
+@functools.cache
+def _handle() -> ctypes.c_void_p:
+    return _create("")
+
+
+def _create(kind: str) -> ctypes.c_void_p:
+    made = ctypes.c_void_p()
+    _call(f"cudnnCreate{kind}", ctypes.byref(made))
+    return made
+
+
+def _pooling(row: Row, x: Tensor, y: Tensor) -> tuple[Callable[..., None], Callable[..., None]]:
+    rank, arguments = x.dim() - 2, row.arguments
+    sizes = (arguments["kernel_size"], arguments.get("padding", 0), arguments.get("stride") or arguments["kernel_size"])
+    mode = 0 if "max" in row.op else 1 if arguments.get("count_include_pad", True) else 2
+    pooling, described = _create("PoolingDescriptor"), [_create("TensorDescriptor") for _ in range(2)]
+    _call("cudnnSetPoolingNdDescriptor", pooling, mode, 1, rank, *(int_array([size] * rank if isinstance(size, int) else size) for size in sizes))
+    for descriptor, tensor in zip(described, (x, y), strict=True):
+        _call("cudnnSetTensorNdDescriptor", descriptor, DATA_TYPES[x.dtype], rank + 2, int_array(tensor.shape), int_array(tensor.stride()))
+    one, zero = (ctypes.byref((ctypes.c_double if x.dtype == torch.float64 else ctypes.c_float)(value)) for value in (1, 0))
+
+    def launch(name: str, *operands: tuple[int, Tensor]) -> None:
+        flat = [part for side, tensor in operands for part in (described[side], ctypes.c_void_p(tensor.data_ptr()))]
+        _call("cudnnSetStream", _handle(), ctypes.c_void_p(torch.cuda.current_stream().cuda_stream))
+        _call(name, _handle(), pooling, one, *flat[:-2], zero, *flat[-2:])
+
+    return (
+        lambda x, y: launch("cudnnPoolingForward", (0, x), (1, y)),
+        lambda x, y, grad, x_grad: launch("cudnnPoolingBackward", (1, y), (1, grad), (0, x), (0, x_grad)),
+    )
+
+
+def cudnn(row: Row) -> Callable[..., Any] | None:
+    """cuDNN called directly: planar LRN and padding, and 2-D and 3-D pooling."""
+    if "sliced" in row.variant or row.op not in ("local_response_norm", "pad", "max_pool2d", "max_pool3d", "avg_pool2d", "avg_pool3d"):
+        return None
+    (x,), arguments = row.inputs("cuda"), row.arguments
+    y = _empty(eager(row)(x.detach().to("meta")).shape, x)
+    if row.op == "local_response_norm":
+        norm = arguments["size"], arguments.get("alpha", 1e-4), arguments.get("beta", 0.75), arguments.get("k", 1.0)
+        if is_channels_last(x) or lrn_refusal(x, *norm):
+            return None
+        flat = buffers_of([x.flatten(2)] * 4)
+        forward, backward = (_through_bridge(LrnCall(buffers, *norm)) for buffers in ((flat[0], None, None, flat[1]), flat))
+    elif row.op == "pad":
+        if is_channels_last(x) or arguments.keys() != {"pad"} or pad_refusal(x, y.shape):
+            return None
+        before = [0] * (x.dim() - len(arguments["pad"]) // 2) + arguments["pad"][::2][::-1]
+        buffers = buffers_of([x, y, y, x])
+        forward = _through_bridge(PadCall(buffers[0], buffers[1], before))
+        backward = _through_bridge(PadCall(buffers[2], buffers[3], [-amount for amount in before]))
+    else:
+        floored = eager(row._replace(workload=row.workload | {"args": arguments | {"ceil_mode": False}}))(x.detach().to("meta"))
+        if floored.shape != y.shape or arguments.keys() & {"dilation", "divisor_override", "return_indices"}:
+            return None
+        forward, backward = _pooling(row, x, y)
+    shape = y.shape
+    return lambda x: _Bare.apply(x, shape, forward, backward)

@@ -1,0 +1,130 @@
+"""Tables and plots of measured rows, on triton.testing.perf_report."""
+
+import contextlib
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from tabulate import tabulate
+from triton.testing import Benchmark, perf_report
+
+from tritonops.bench.measure import PEERS
+
+mpl.use("Agg")
+import matplotlib.pyplot as plt  # noqa: E402
+
+plt.rcParams["text.parse_math"] = False  # a workload's name is only text
+
+_STYLES = {"tritonops": ("tab:red", "-"), "eager": ("tab:blue", "-"), "compile": ("tab:green", "-"), "cudnn": ("tab:orange", "-"), "floor": ("black", "--")}
+
+
+def write_csv(table: pd.DataFrame, path: Path) -> None:
+    """A spreadsheet must not take a workload's name for a formula."""
+    table.replace(r"^([=+\-@\t\r])", r"'\1", regex=True).to_csv(path, index=False)
+
+
+def with_speedups(table: pd.DataFrame) -> pd.DataFrame:
+    peers = [peer for peer in PEERS if peer in table]
+    best = table[peers].min(axis=1) if peers else np.nan
+    return table.assign(over_best_peer=best / table["tritonops"], over_eager=table.get("eager", np.nan) / table["tritonops"], over_floor=table["tritonops"] / table["floor"])
+
+
+def _geometric_mean(values: pd.Series) -> float:
+    return float(np.exp(np.log(values).mean()))
+
+
+def summary(table: pd.DataFrame) -> pd.DataFrame:
+    table = with_speedups(table)
+    groups = pd.concat([table, table.assign(family="all")]).groupby(["suite", "family", "mode"], sort=False)
+    return groups.agg(
+        rows=("name", "size"),
+        over_best_peer=("over_best_peer", _geometric_mean),
+        worst_row=("over_best_peer", "min"),
+        over_eager=("over_eager", _geometric_mean),
+        time_over_floor=("over_floor", _geometric_mean),
+    ).reset_index()
+
+
+def summary_text(table: pd.DataFrame) -> str:
+    return tabulate(summary(table), "keys", "github", floatfmt=".2f", showindex=False)
+
+
+def _save(figure: Any, folder: Path, name: str, title: str) -> None:
+    figure.suptitle(title, fontsize=10)
+    figure.tight_layout()
+    figure.savefig(folder / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}.png", dpi=80)
+    plt.close(figure)
+
+
+def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: bool, folder: Path, name: str) -> None:
+    lines = [line for line in _STYLES if line in table and table[line].notna().any()]
+    unit = "GB/s" if bandwidth else "microseconds"
+    benchmark = Benchmark(["row"], list(range(len(table))), "line", lines, lines, name, {}, x_name, unit, y_log=not bandwidth, styles=[_STYLES[line] for line in lines])
+
+    @perf_report(benchmark)  # type: ignore[untyped-decorator]
+    def look_up(row: int, line: str) -> float:
+        record = table.iloc[row]
+        return float(record["bytes"] / record[line] / 1000 if bandwidth else record[line])
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        look_up.run(save_path="")
+    figure, axes = plt.gcf(), plt.gca()
+    figure.set_size_inches(max(6.5, 0.2 * len(table)), 6 if len(table) > 8 else 4)
+    axes.set_xticks(range(len(table)), x_values, rotation=90 if len(table) > 8 else 0, fontsize=8)
+    axes.set_ylabel(unit)
+    axes.grid(alpha=0.3)
+    if not bandwidth:
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(mpl.ticker.NullFormatter())
+        axes.yaxis.set_major_locator(mpl.ticker.LogLocator(subs=(1, 2, 5)))
+    for line in axes.lines:
+        line.set_marker("o" if line.get_linestyle() == "-" else "")
+    axes.legend(axes.lines, lines)
+    _save(figure, folder, name, f"{name}\n{table['measured_on'].iloc[0]}")
+
+
+def _plot_summary(table: pd.DataFrame, folder: Path, suite: str) -> None:
+    means = summary(table)
+    figure, panels = plt.subplots(1, 2, figsize=(10, 3.6))
+    for axes, column, title in zip(panels, ("over_best_peer", "over_eager"), ("the best peer, row by row", "torch eager"), strict=True):
+        means.pivot_table(column, "family", "mode", sort=False, dropna=False).plot.bar(ax=axes, rot=0, xlabel="", ylabel="speed-up, geometric mean")
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_title(f"over {title}", fontsize=10)
+        axes.margins(y=0.12)
+        for bars in axes.containers:
+            axes.bar_label(bars, fmt="%.2f", fontsize=8)
+    _save(figure, folder, f"{suite} summary", f"tritonops on {table['measured_on'].iloc[0]}")
+
+
+def plot_results(table: pd.DataFrame, folder: Path) -> None:
+    """Per family, time against the floor; per series, time and GB/s; per file, a summary."""
+    in_series = table["series"].notna()
+    for (suite, family, mode), rows in table[~in_series].groupby(["suite", "family", "mode"]):
+        _plot(rows, "", list(rows["name"].astype(str) + " " + rows["variant"]), False, folder, f"{suite} {family} {mode}")
+    for (family, series, variant, mode), rows in table[in_series].groupby(["family", "series", "variant", "mode"]):
+        for bandwidth in (False, True):
+            name = f"{family} by {series}, {variant} {mode}, {'bandwidth' if bandwidth else 'time'}"
+            _plot(rows, str(series), [f"{at:g}" if isinstance(at, float) else str(at) for at in rows["at"]], bandwidth, folder, name)
+    if "eager" in table:
+        for suite, rows in table[~in_series].groupby("suite"):
+            _plot_summary(rows, folder, str(suite))
+
+
+def plot_landscape(trials: pd.DataFrame, folder: Path, measured_on: str) -> None:
+    """Per kernel: every config of every shape class, as time over that class's best."""
+    for kernel, rows in trials.groupby("kernel"):
+        position, names = pd.factorize(rows["shape_class"])
+        slowdown = rows["microseconds"] / rows.groupby("shape_class")["microseconds"].transform("min")
+        figure, axes = plt.subplots(figsize=(10, 1.6 + 0.16 * len(names)))
+        marks = {"config": (rows["verdict"] != "wrong", "|", "grey"), "default": (rows["default"], "o", "tab:blue"), "chosen": (rows["verdict"] == "chosen", ".", "tab:red"), "wrong": (rows["verdict"] == "wrong", "x", "black")}
+        for label, (shown, marker, colour) in marks.items():
+            axes.scatter(slowdown[shown].clip(upper=3), position[shown], marker=marker, color=colour, label=label)
+        axes.set_yticks(range(len(names)), names, fontsize=7)
+        axes.set(xlabel="time over the best config (cut off at 3)", ylim=(-1, len(names)))
+        axes.legend()
+        _save(figure, folder, f"landscape {kernel}", f"{kernel} configs\n{measured_on}")

@@ -1,0 +1,169 @@
+"""Workloads files: one JSON object per line, each a call to time or tune."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tritonops import functional
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+SAMPLERS = ("grid_sample", "spatial_transformer", "warp")
+_VARIANT = re.compile(f"({'|'.join(DTYPES)})-(nchw|nhwc)(-sliced)?")
+_FIELDS = {"name", "family", "op", "shape", "args", "grid", "variants", "modes", "series", "at"}
+
+
+class WorkloadError(ValueError):
+    pass
+
+
+class Row(NamedTuple):
+    """One workload, in one variant and mode."""
+
+    suite: str
+    workload: dict[str, Any]
+    variant: str
+    mode: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.workload['name']} {self.variant} {self.mode}"
+
+    @property
+    def family(self) -> str:
+        return str(self.workload.get("family", self.workload["op"]))
+
+    @property
+    def op(self) -> str:
+        return str(self.workload["op"])
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.workload.get("args", {}))
+
+    def ours(self, **overrides: Any) -> Callable[..., Any]:
+        function, arguments = getattr(functional, self.op), self.arguments | overrides
+        return lambda *inputs: function(*inputs, **arguments)
+
+    def inputs(self, device: Any) -> list[Tensor]:
+        """Fresh random inputs: the data, and a sampler's coordinates."""
+        dtype, layout, sliced = _VARIANT.fullmatch(self.variant).groups()  # type: ignore[union-attr]
+        batch, channels, *size = self.workload["shape"]
+        stored = [length + 3 * bool(sliced) for length in size]
+        if layout == "nhwc":
+            x = torch.randn(batch, *stored, channels, dtype=DTYPES[dtype], device=device).movedim(-1, 1)
+        else:
+            x = torch.randn(batch, channels, *stored, dtype=DTYPES[dtype], device=device)
+        inputs = [x[(..., *(slice(1, 1 + length) for length in size))] if sliced else x]
+        if self.op in SAMPLERS:
+            inputs.append(_coordinates(self, batch, size, device).to(torch.promote_types(x.dtype, torch.float32)))
+        return [tensor.detach().requires_grad_(self.mode == "train") for tensor in inputs]
+
+    def floor_bytes(self) -> int:
+        """What must cross the memory bus."""
+        x, *coordinates = self.inputs("meta")
+        y = first(self.ours()(x, *coordinates))
+        extra, pools = sum(tensor.nbytes for tensor in coordinates), "pool" in self.op or self.op == "downscale"
+        read = x.nbytes if pools or self.arguments.get("mode") == "area" else min(x.nbytes, y.nbytes)
+        total = read + y.nbytes + extra
+        if self.mode == "train":
+            total += (min(x.nbytes, y.nbytes) if "pad" in self.op else y.nbytes) + x.nbytes + 2 * extra
+            kind = self.arguments.get("kind", self.op)
+            total += 2 * y.numel() * ("max" in kind) + (x.nbytes + y.nbytes) * kind.startswith("lp")
+            total += read * (self.op in (*SAMPLERS, "local_response_norm"))
+        return int(total)
+
+
+def first(result: Any) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result  # type: ignore[no-any-return]
+
+
+def _smooth_flow(batch: int, size: Sequence[int], device: Any) -> Tensor:
+    """Displacements of about 4 pixels, which change over about 32."""
+    coarse = 4 * torch.randn(batch, len(size), *(length // 32 + 2 for length in size), device=device)
+    return F.interpolate(coarse, tuple(size), mode="bilinear" if len(size) == 2 else "trilinear", align_corners=True)
+
+
+def _coordinates(row: Row, batch: int, size: Sequence[int], device: Any) -> Tensor:
+    rank = len(size)
+    if row.op == "spatial_transformer":
+        return torch.eye(rank, rank + 1, device=device) + 0.15 * torch.randn(batch, rank, rank + 1, device=device)
+    if row.op == "warp":
+        return _smooth_flow(batch, size, device)
+    kind, points = row.workload["grid"]["kind"], row.workload["grid"]["size"]
+    if kind == "random":
+        return torch.rand(batch, *points, rank, device=device) * 2 - 1
+    pixel = 2 / torch.tensor([max(length - 1, 1) for length in reversed(size)], device=device)
+    spans = [torch.linspace(-1, 1, n, device=device) if kind == "flow" else torch.arange(n, device=device) - n // 2.0 for n in points]
+    lattice = torch.stack(torch.meshgrid(*spans, indexing="ij")[::-1], -1)
+    if kind == "flow":
+        return (lattice + _smooth_flow(batch, points, device).movedim(1, -1) * pixel).contiguous()
+    return lattice * pixel + torch.rand(batch, *[1] * rank, rank, device=device) * 2 - 1
+
+
+def _rows(suite: str, workload: Any) -> list[Row]:
+    if not isinstance(workload, dict) or not {"op", "shape"} <= workload.keys():
+        raise WorkloadError('expected an object with "op" and "shape"')
+    if unknown := workload.keys() - _FIELDS:
+        raise WorkloadError(f"unknown field {min(unknown)!r}; the fields are {', '.join(sorted(_FIELDS))}")
+    op, shape = workload["op"], workload["shape"]
+    if op not in functional.__all__ or op == "affine_grid":
+        raise WorkloadError(f'"op" must name a tritonops function of an image, got {op!r}')
+    if not isinstance(shape, list) or len(shape) < 3 or not all(type(length) is int and length > 0 for length in shape):
+        raise WorkloadError(f'"shape" must be [N, C, ...] in positive integers, got {shape!r}')
+    if op == "grid_sample" and workload.get("grid", {}).get("kind") not in ("flow", "random", "patch"):
+        raise WorkloadError('grid_sample needs "grid": {"kind": "flow", "random" or "patch", "size": [...]}')
+    variants = ["fp32-nchw", "fp32-nhwc"] if op in SAMPLERS else ["fp32-nchw", "bf16-nchw", "bf16-nhwc"]
+    variants = workload.get("variants", [name for name in variants if "nchw" in name or (len(shape) > 3 and shape[1] > 1)])
+    if not all(_VARIANT.fullmatch(variant) for variant in variants):
+        raise WorkloadError(f'"variants" must be a list such as ["bf16-nhwc", "fp32-nchw-sliced"], got {variants!r}')
+    modes = workload.get("modes", ["infer", "train"])
+    if not set(modes) <= {"infer", "train"}:
+        raise WorkloadError(f'"modes" must be a list of "infer" and "train", got {modes!r}')
+    workload.setdefault("name", f"{op}-{'x'.join(map(str, shape))}")
+    rows = [Row(suite, workload, variant, mode) for variant in variants for mode in modes]
+    for row in rows[:1]:
+        row.ours(**{"backend": None} if "backend" in row.arguments else {})(*row.inputs("meta"))  # the op's own checks
+    return rows
+
+
+def read_rows(paths: Iterable[Path], pattern: str = "") -> list[Row]:
+    """The rows whose "name variant mode family" holds a match of the regular expression `pattern`."""
+    rows: list[Row] = []
+    for path in map(Path, paths):
+        try:
+            lines = path.read_text(encoding="utf-8-sig").split("\n")
+        except (OSError, UnicodeError) as error:
+            raise WorkloadError(f"{path} cannot be read as UTF-8 text: {error}") from error
+        for number, line in enumerate(lines, 1):
+            try:
+                rows += _rows(path.stem, json.loads(line)) if line.strip() else []
+            except json.JSONDecodeError as error:
+                raise WorkloadError(f"{path}, line {number}: not JSON at column {error.colno}: {error.msg}") from error
+            except (ValueError, TypeError, RuntimeError, LookupError, AttributeError) as error:
+                raise WorkloadError(f"{path}, line {number}: {error}") from error
+    try:
+        rows = [row for row in rows if re.search(pattern, f"{row.label} {row.family}")]
+    except re.error as error:
+        raise WorkloadError(f"the filter {pattern!r} is not a regular expression: {error}") from error
+    if not rows:
+        raise WorkloadError(f"no workload matches the filter {pattern!r}" if pattern else "the file holds no workload")
+    return rows
+
+
+def run(function: Callable[..., Any], inputs: Sequence[Tensor], grad: Tensor | None) -> tuple[Tensor, ...]:
+    """The result and, given its gradient, every input's."""
+    with torch.set_grad_enabled(grad is not None):
+        y = first(function(*inputs))
+        return (y,) if grad is None else (y.detach(), *torch.autograd.grad(y, inputs, grad))
+
+
+def copies_for(nbytes: int) -> int:
+    """Input sets to rotate through, so that none is still in the cache when its turn comes."""
+    return min(max(math.ceil(400e6 / max(nbytes, 1)), 2), 16)

@@ -1,0 +1,175 @@
+"""The public functions. Those with torch's names take exactly torch's arguments."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops.ops import lrn, nearest, pooling, sampling
+from tritonops.ops.padding import PAD, PAD_TRANSFORM
+from tritonops.runtime.dispatch import dispatch
+
+Ints = int | Sequence[int]
+OutputSize = int | Sequence[int | None]
+
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d",
+    "adaptive_max_pool2d", "adaptive_max_pool3d", "affine_grid",
+    "avg_pool1d", "avg_pool2d", "avg_pool3d", "downscale", "grid_sample", "interpolate",
+    "local_response_norm", "lp_pool1d", "lp_pool2d", "lp_pool3d", "max_pool1d", "max_pool2d", "max_pool3d",
+    "pad", "pad_transform", "pool", "spatial_transformer", "upscale", "warp",
+]  # fmt: skip
+
+
+def max_pool1d(input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, dilation: Ints = 1, ceil_mode: bool = False, return_indices: bool = False) -> Any:
+    """As `torch.nn.functional.max_pool1d`."""
+    return dispatch(pooling.MAX_POOL[0], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices))
+
+
+def max_pool2d(input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, dilation: Ints = 1, ceil_mode: bool = False, return_indices: bool = False) -> Any:
+    """As `torch.nn.functional.max_pool2d`."""
+    return dispatch(pooling.MAX_POOL[1], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices))
+
+
+def max_pool3d(input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, dilation: Ints = 1, ceil_mode: bool = False, return_indices: bool = False) -> Any:
+    """As `torch.nn.functional.max_pool3d`."""
+    return dispatch(pooling.MAX_POOL[2], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices))
+
+
+def avg_pool1d(input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, ceil_mode: bool = False, count_include_pad: bool = True) -> Tensor:
+    """As `torch.nn.functional.avg_pool1d`."""
+    return dispatch(pooling.AVG_POOL[0], (input,), (kernel_size, stride, padding, ceil_mode, count_include_pad))
+
+
+def avg_pool2d(input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None) -> Tensor:
+    """As `torch.nn.functional.avg_pool2d`."""
+    return dispatch(pooling.AVG_POOL[1], (input,), (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override))
+
+
+def avg_pool3d(input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None) -> Tensor:
+    """As `torch.nn.functional.avg_pool3d`."""
+    return dispatch(pooling.AVG_POOL[2], (input,), (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override))
+
+
+def lp_pool1d(input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False) -> Tensor:
+    """As `torch.nn.functional.lp_pool1d`."""
+    return dispatch(pooling.LP_POOL[0], (input,), (norm_type, kernel_size, stride, ceil_mode))
+
+
+def lp_pool2d(input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False) -> Tensor:
+    """As `torch.nn.functional.lp_pool2d`."""
+    return dispatch(pooling.LP_POOL[1], (input,), (norm_type, kernel_size, stride, ceil_mode))
+
+
+def lp_pool3d(input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False) -> Tensor:
+    """As `torch.nn.functional.lp_pool3d`."""
+    return dispatch(pooling.LP_POOL[2], (input,), (norm_type, kernel_size, stride, ceil_mode))
+
+
+def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """As `torch.nn.functional.adaptive_avg_pool1d`."""
+    return dispatch(pooling.ADAPTIVE_AVG_POOL[0], (input,), (output_size,))
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """As `torch.nn.functional.adaptive_avg_pool2d`."""
+    return dispatch(pooling.ADAPTIVE_AVG_POOL[1], (input,), (output_size,))
+
+
+def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """As `torch.nn.functional.adaptive_avg_pool3d`."""
+    return dispatch(pooling.ADAPTIVE_AVG_POOL[2], (input,), (output_size,))
+
+
+def adaptive_max_pool1d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """As `torch.nn.functional.adaptive_max_pool1d`."""
+    return dispatch(pooling.ADAPTIVE_MAX_POOL[0], (input,), (output_size, return_indices))
+
+
+def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """As `torch.nn.functional.adaptive_max_pool2d`."""
+    return dispatch(pooling.ADAPTIVE_MAX_POOL[1], (input,), (output_size, return_indices))
+
+
+def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """As `torch.nn.functional.adaptive_max_pool3d`."""
+    return dispatch(pooling.ADAPTIVE_MAX_POOL[2], (input,), (output_size, return_indices))
+
+
+def pool(input: Tensor, kind: str, kernel_size: Ints | None = None, stride: Ints | None = None, padding: Ints | Sequence[Ints] | str = 0, *, dilation: Ints = 1, convention: str = "valid", count_include_pad: bool = True, p: float = 2, signed: bool = False) -> Tensor:
+    """Pools `(N, C, *spatial)` over 1 to 3 axes.
+
+    kind: "max", "avg", "sum" or "lp".
+    kernel_size: None pools globally. `stride` defaults to it.
+    padding: an int, an int or a (before, after) pair per axis, "same_upper" or "same_lower".
+    convention: "valid" (floor), "ceil" (torch, ONNX), "full" or "same" (MXNet).
+    p, signed: "lp" is the true p-norm; `signed` sums plain powers and keeps the sign in the root.
+    """
+    arguments = (kind, kernel_size, stride, padding, dilation, convention, count_include_pad, p, signed)
+    return dispatch(pooling.POOL_LP if kind == "lp" else pooling.POOL, (input,), arguments)
+
+
+def interpolate(input: Tensor, size: Ints | None = None, scale_factor: float | Sequence[float] | None = None, mode: str = "nearest", align_corners: bool | None = None, recompute_scale_factor: bool | None = None, antialias: bool = False) -> Tensor:
+    """As `torch.nn.functional.interpolate`. Modes other than nearest, nearest-exact and area go to torch."""
+    operator = nearest.INTERPOLATE_NEAREST if mode in ("nearest", "nearest-exact") else nearest.INTERPOLATE
+    return dispatch(operator, (input,), (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias))
+
+
+def upscale(input: Tensor, scale: int = 2) -> Tensor:
+    """Repeats each element `scale` times along each of the last two axes."""
+    return dispatch(nearest.UPSCALE, (input,), (scale,))
+
+
+def downscale(input: Tensor, scale: int = 2, mode: str = "sum") -> Tensor:
+    """Each whole block of the last two axes becomes its "sum", its "mean" or its first element ("nearest")."""
+    return dispatch(nearest.DOWNSCALE, (input,), (scale, mode))
+
+
+def _corners(align_corners: bool | None) -> bool:
+    if align_corners is None and not torch.compiler.is_compiling():
+        warnings.warn("Default grid_sample and affine_grid behavior is align_corners=False; pass it to silence this.", stacklevel=3)
+    return bool(align_corners)
+
+
+def grid_sample(input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None) -> Tensor:
+    """As `torch.nn.functional.grid_sample`. fp16 and bf16 data may also come with an fp32 grid."""
+    return dispatch(sampling.GRID_SAMPLE, (input, grid), (mode, padding_mode, _corners(align_corners)))
+
+
+def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
+    """As `torch.nn.functional.affine_grid`, but never in TF32, and in fp32 under autocast."""
+    return dispatch(sampling.AFFINE_GRID, (theta,), (size, _corners(align_corners)))
+
+
+def spatial_transformer(input: Tensor, theta: Tensor, size: Ints | None = None, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = False) -> Tensor:
+    """`grid_sample` on `affine_grid(theta)`, with no grid stored.
+
+    theta: (N, 2, 3), (N, 6), (N, 3, 4) or (N, 12).
+    size: the output's spatial size; the input's by default.
+    """
+    return dispatch(sampling.SPATIAL_TRANSFORMER, (input, theta), (size, mode, padding_mode, align_corners))
+
+
+def warp(input: Tensor, flow: Tensor, mode: str = "bilinear", padding_mode: str = "zeros") -> Tensor:
+    """Samples each pixel at its own position plus `flow`: (N, 2, H, W) or (N, 3, D, H, W), in pixels, x first."""
+    return dispatch(sampling.WARP, (input, flow), (mode, padding_mode))
+
+
+def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, backend: str | None = None) -> Tensor:
+    """As `torch.nn.functional.local_response_norm`. `backend` is None, "cudnn" or "triton"."""
+    return dispatch(lrn.LOCAL_RESPONSE_NORM, (input,), (size, alpha, beta, k, backend, torch._C._get_cudnn_enabled()))
+
+
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    """As `torch.nn.functional.pad`."""
+    return dispatch(PAD, (input,), (pad, mode, value))
+
+
+def pad_transform(input: Tensor, before: Sequence[int], after: Sequence[int], *, backend: str | None = None) -> Tensor:
+    """Zero padding per axis, in axis order; shorter lists name the trailing axes, and negative values crop.
+
+    `backend` is None, "cudnn" or "triton".
+    """
+    return dispatch(PAD_TRANSFORM, (input,), (before, after, backend, torch._C._get_cudnn_enabled()))

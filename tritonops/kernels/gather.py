@@ -1,0 +1,235 @@
+"""Each element of a dense result reads its own few sources.
+
+This is padding and nearest scaling, and the transpose of those and of any pooling rule. Lanes run
+over the flat result, so stores are full vectors whatever the width of a row.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels.arithmetic import Reduction, narrow, split_code, widen
+from tritonops.kernels.indexing import Rule, divide, mean_weight, program_lanes, unravel, window_of
+
+
+@dataclass(frozen=True)
+class GatherSpec:
+    """The tile is [block lanes, vector]."""
+
+    block: int
+    vector: int
+    in_rows: bool  # no vector crosses the end of a row, so its outer coordinates are shared
+    rules: tuple[Rule, ...]
+    transposed: bool
+    counts: tuple[int, ...]  # per axis, sources to unroll; 0 loops at run time
+    reduction: Reduction
+    search_steps: int
+
+
+@triton.jit
+def _nearest_source(index: tl.tensor, ratio: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    """torch's float32 rule, before the clamp at the far end."""
+    position = index.to(tl.float32)
+    if RULE.kind == "nearest-exact":
+        position += 0.5
+    return (position * tl.full([], ratio, tl.float32)).to(index.dtype)
+
+
+@triton.jit
+def _first_reader(index: tl.tensor, ratio: tl.tensor, RULE: tl.constexpr, STEPS: tl.constexpr) -> tl.tensor:
+    """The first position whose nearest source is `index` or later: a guess, then bisection on the
+    forward rule itself, which makes the transpose exact."""
+    guess = (index.to(tl.float32) / tl.full([], ratio, tl.float32)).to(index.dtype)
+    first = tl.maximum(guess - ((1 << STEPS - 1) - 1), 0)
+    for bit in tl.static_range(STEPS - 1, -1, -1):
+        first += tl.where(_nearest_source(first + ((1 << bit) - 1), ratio, RULE) < index, 1 << bit, 0)
+    return first
+
+
+@triton.jit
+def _only_source(index: tl.tensor, facts: tl.tuple, RULE: tl.constexpr) -> tl.tensor:
+    """Forward rules. `facts` is (source length, padding before or ratio, circular range)."""
+    if RULE.kind == "nearest" or RULE.kind == "nearest-exact":
+        source = tl.minimum(_nearest_source(index, facts[1], RULE), facts[0] - 1)
+    else:
+        source = index - facts[1]
+        if RULE.kind == "replicate":
+            source = tl.minimum(tl.maximum(source, 0), facts[0] - 1)
+        elif RULE.kind == "reflect":
+            source = facts[0] - 1 - tl.abs(facts[0] - 1 - tl.abs(source))
+        elif RULE.kind == "circular":
+            period = facts[3] - facts[2]
+            source += tl.where(source < facts[2], period, tl.where(source >= facts[3], -period, 0))
+    return source
+
+
+@triton.jit
+def _reader_range(index: tl.tensor, facts: tl.tuple, RULE: tl.constexpr, STEPS: tl.constexpr) -> tl.tuple:
+    """Transposed rules: the positions [first, end) that read `index` in the forward direction.
+    `facts` is (length of those positions, length of `index`'s axis, ...)."""
+    if RULE.kind == "whole":
+        first = tl.zeros([], index.dtype)
+        end = first + 1
+    elif RULE.kind == "adaptive":
+        first = divide(index * facts[0], facts[2])
+        end = divide((index + 1) * facts[0] + facts[1] - 1, facts[2])
+    elif RULE.kind == "window":
+        reach = index + (RULE.before - RULE.dilation * (RULE.kernel - 1))
+        first = (tl.maximum(reach, 0) + (RULE.stride - 1)) // RULE.stride
+        end = tl.minimum((index + RULE.before) // RULE.stride + 1, facts[0])
+    else:
+        if RULE.kind == "replicate":
+            first = tl.where(index == 0, 0, tl.maximum(index + facts[2], 0))
+            end = index + facts[2] + 1
+        else:
+            first = _first_reader(index, facts[2], RULE, STEPS)
+            end = _first_reader(index + 1, facts[2], RULE, STEPS)
+        end = tl.where(index == facts[1] - 1, facts[0], tl.minimum(end, facts[0]))
+    return first, end
+
+
+@triton.jit
+def _image(index: tl.tensor, facts: tl.tuple, RULE: tl.constexpr, J: tl.constexpr) -> tl.tuple:
+    """Transposed reflection and wrapping: `index` itself, then its images in the padding. The
+    second place holds whichever image exists; only a short axis needs the third."""
+    if RULE.kind == "reflect":
+        left, right = facts[2] - index, facts[2] + 2 * (facts[1] - 1) - index
+        exists = tl.full(index.shape, 1, tl.int1)
+        has_left, has_right = index > 0, index < facts[1] - 1
+    else:
+        left, right = facts[2] + index - (facts[4] - facts[3]), facts[2] + index + (facts[4] - facts[3])
+        exists = (index >= facts[3]) & (index < facts[4])
+        has_left, has_right = exists, exists
+    has_left &= left >= 0
+    if J == 0:
+        position = index + facts[2]
+    elif J == 1:
+        position, exists = tl.where(has_left, left, right), has_left | has_right
+    else:
+        position, exists = right, has_left & has_right
+    return position, exists & (position >= 0) & (position < facts[0])
+
+
+@triton.jit
+def _gather_at(
+    tensors: tl.tuple,
+    place: tl.tuple,
+    position: tl.tensor,
+    exists: tl.tensor,
+    coords: tl.tuple,
+    facts: tl.tuple,
+    AXIS: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> tl.tuple:
+    """Fixes the source's `position` on AXIS, and gathers over the axes inside it."""
+    RULE: tl.constexpr = SPEC.rules[AXIS]
+    offset, code_offset, inside, tap = place
+    offset += position * tensors[2][AXIS]
+    if SPEC.reduction.kind == "unpool":
+        code_offset += position * tensors[3][AXIS]
+    if RULE.kind == "window" or RULE.kind == "adaptive" or RULE.kind == "whole":
+        tap = coords[AXIS] - window_of(position, facts[AXIS][1], facts[AXIS][3], RULE)[0]
+        if RULE.dilation > 1:
+            exists &= tap % RULE.dilation == 0
+            tap = tap // RULE.dilation
+    value, code = _gather(tensors, (offset, code_offset, inside & exists, tap), coords, facts, AXIS + 1, SPEC)
+    if SPEC.reduction.mean and RULE.kind != "same":
+        value *= mean_weight(position, facts[AXIS][1], facts[AXIS][3], RULE, value.dtype)
+    return value, code
+
+
+@triton.jit
+def _gather(
+    tensors: tl.tuple, place: tl.tuple, coords: tl.tuple, facts: tl.tuple, AXIS: tl.constexpr, SPEC: tl.constexpr
+) -> tl.tuple:
+    """(sum of the sources over AXIS and the axes inside it, the code that they pass on).
+
+    tensors: (source, codes, source strides, code strides, radix, fill).
+    place: (source offset, code offset, mask, tap number), as far as the outer axes fix them.
+    """
+    if len(coords) == AXIS:
+        offset, code_offset, inside, tap = place
+        offset, inside = tl.broadcast(offset, inside)
+        value = tl.load(tensors[0] + offset, inside, tensors[5].to(tensors[0].dtype.element_ty))
+        code = tl.zeros([], tl.int32)
+        if SPEC.reduction.kind != "copy":
+            value = widen(value)
+        if SPEC.reduction.kind == "unpool":
+            code_offset, inside = tl.broadcast(code_offset, inside)
+            winner, code = split_code(tl.load(tensors[1] + code_offset, inside, 0), tensors[4])
+            value, code = tl.where(winner == tap, value, 0), tl.where(winner == tap, code, 0)
+    else:
+        RULE: tl.constexpr = SPEC.rules[AXIS]
+        index, always = coords[AXIS], tl.full([], 1, tl.int1)
+        if RULE.kind == "same":
+            value, code = _gather_at(tensors, place, index, always, coords, facts, AXIS, SPEC)
+        elif not SPEC.transposed:
+            position = _only_source(index, facts[AXIS], RULE)
+            if RULE.kind == "constant":
+                always = (position >= 0) & (position < facts[AXIS][0])
+            value, code = _gather_at(tensors, place, position, always, coords, facts, AXIS, SPEC)
+        elif RULE.kind == "reflect" or RULE.kind == "circular":
+            for j in tl.static_range(SPEC.counts[AXIS]):
+                position, exists = _image(index, facts[AXIS], RULE, j)
+                part, code = _gather_at(tensors, place, position, exists, coords, facts, AXIS, SPEC)
+                value = part if j == 0 else value + part
+        else:
+            first, end = _reader_range(index, facts[AXIS], RULE, SPEC.search_steps)
+            value, code = _gather_at(tensors, place, first, first < end, coords, facts, AXIS, SPEC)
+            for j in tl.static_range(1, SPEC.counts[AXIS]):
+                part, passed = _gather_at(tensors, place, first + j, first + j < end, coords, facts, AXIS, SPEC)
+                value, code = value + part, code | passed
+            if SPEC.counts[AXIS] == 0:
+                most = tl.max(end - first)
+                done = tl.full([], 1, most.dtype)
+                while done < most:
+                    part, passed = _gather_at(tensors, place, first + done, first + done < end, coords, facts, AXIS, SPEC)
+                    value, code = value + part, code | passed
+                    done += 1
+    return value, code
+
+
+@triton.jit
+def gather_kernel(
+    source: tl.tensor,
+    source_codes: tl.tensor,
+    target: tl.tensor,  # dense
+    target_codes: tl.tensor,
+    count: tl.tensor,  # of vectors if in_rows, or else of elements
+    extents: tl.tuple,
+    strides: tl.tuple,
+    code_strides: tl.tuple,
+    facts: tl.tuple,  # per axis, what its rule needs at run time
+    radix: tl.tuple,
+    fill: tl.tensor,
+    scale: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    lane = program_lanes(count, SPEC.block)[:, None]
+    along = tl.arange(0, SPEC.vector)[None, :]
+    if SPEC.in_rows:
+        lane = tl.minimum(lane, count - 1)
+        rows = unravel(lane, extents)
+        coords = ()
+        for axis in tl.static_range(len(extents)):
+            coords += (rows[axis],)
+        coords += (rows[len(extents)] * SPEC.vector + along,)
+    else:
+        coords = unravel(tl.minimum(lane * SPEC.vector + along, count - 1), extents)
+    zero = tl.zeros(lane.shape, count.dtype)
+    tensors = (source, source_codes, strides, code_strides, radix, fill)
+    value, code = _gather(tensors, (zero, zero, zero == 0, zero), coords, facts, 0, SPEC)
+    if scale is not None:
+        value *= scale
+
+    place = lane * SPEC.vector + along
+    value = tl.broadcast_to(narrow(value, target.dtype.element_ty), place.shape)
+    if SPEC.in_rows:
+        tl.store(target + place, value)
+    elif (tl.program_id(0).to(count.dtype) + 1) * (SPEC.block * SPEC.vector) <= count:
+        tl.store(target + place, value)  # a mask would split the vectors
+    else:
+        tl.store(target + place, value, place < count)
+    if target_codes is not None:
+        tl.store(target_codes + place, code, None if SPEC.in_rows else place < count)

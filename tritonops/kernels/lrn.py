@@ -1,0 +1,146 @@
+"""Local response normalisation: a lane owns a run of channels, with its halo, in registers."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels.arithmetic import power, widen
+from tritonops.kernels.indexing import program_lanes, unravel
+from tritonops.kernels.patches import Patch, Program, load_patch, store_patch, window_sums
+
+# cuDNN's running sum is off by about this many roundings before we recompute.
+TOLERATED = tl.constexpr(4.0)
+
+
+@dataclass(frozen=True)
+class LrnSpec:
+    """`scaled` lists the channels, from the origin, whose denominator a lane needs."""
+
+    block: int
+    axis: int
+    beta: float
+    x: Patch
+    grad: Patch
+    target: Patch
+    scaled: tuple[int, ...]
+    x_cells: tuple[int, ...]  # for each of `scaled`, its place in the patch
+    grad_cells: tuple[int, ...]
+    squares: Program  # from x's cells to `scaled`
+    spread: Program  # from `scaled` to the target's cells
+    own: int  # where the target's cells begin in `scaled`
+
+
+@triton.jit
+def _normalise(
+    x: tl.tensor,
+    grad: tl.tensor,
+    target: tl.tensor,
+    coords: tl.tuple,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    alpha: tl.tensor,
+    k: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    """One patch of the result or, given `grad`, of the gradient. `alpha` is already over size."""
+    inputs = load_patch(x, strides[0], sizes, coords, SPEC.x, 0)
+    if grad is not None:
+        grads = load_patch(grad, strides[1], sizes, coords, SPEC.grad, 0)
+    inputs = [widen(value) for value in inputs]
+    sums = window_sums([value * value for value in inputs], SPEC.squares)
+    direct, shared = (), ()
+    for j in tl.static_range(len(sums)):
+        base = sums[j] * alpha + k
+        if grad is None:
+            direct += (inputs[SPEC.x_cells[j]] * power(base, -SPEC.beta),)
+        else:
+            direct += (widen(grads[SPEC.grad_cells[j]]) * power(base, -SPEC.beta),)
+            channel = coords[SPEC.axis] * SPEC.target.step[SPEC.axis] + SPEC.scaled[j]
+            real = (channel >= 0) & (channel < sizes[SPEC.axis])
+            shared += (tl.where(real, direct[j] * inputs[SPEC.x_cells[j]] / base, 0),)
+    if grad is None:
+        results = direct
+    else:
+        pulls = window_sums(shared, SPEC.spread)
+        factor = tl.full([], 2 * SPEC.beta, pulls[0].dtype) * alpha
+        results = ()
+        for i in tl.static_range(len(pulls)):
+            results += (direct[SPEC.own + i] - factor * inputs[SPEC.x_cells[SPEC.own + i]] * pulls[i],)
+    store_patch(target, strides[2], sizes, coords, SPEC.target, results)
+
+
+@triton.jit
+def lrn_kernel(
+    x: tl.tensor,
+    grad: tl.tensor,
+    target: tl.tensor,
+    lanes: tl.tensor,
+    extents: tl.tuple,
+    sizes: tl.tuple,
+    strides: tl.tuple,
+    alpha: tl.tensor,
+    k: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    coords = unravel(tl.minimum(program_lanes(lanes, SPEC.block), lanes - 1)[:, None], extents)
+    _normalise(x, grad, target, coords, sizes, strides, alpha, k, SPEC)
+
+
+@triton.jit
+def _run_peak(pointer: tl.tensor, strides: tl.tuple, sizes: tl.tuple, coords: tl.tuple, PATCH: tl.constexpr) -> tl.tensor:
+    """The largest magnitude in a lane's run of channels; a NaN counts as infinite."""
+    values = load_patch(pointer, strides, sizes, coords, PATCH, 0)
+    peak = tl.abs(widen(values[0]))
+    for i in tl.static_range(1, len(values)):
+        peak = tl.maximum(peak, tl.abs(widen(values[i])), tl.PropagateNan.ALL)
+    return tl.where(peak != peak, float("inf"), peak)
+
+
+@triton.jit
+def lrn_repair_kernel(
+    x: tl.tensor,
+    grad: tl.tensor,
+    target: tl.tensor,
+    peaks: tl.tensor,  # max |x| of each pixel: written going forward, read going backward
+    lanes: tl.tensor,
+    extents: tl.tuple,
+    sizes: tl.tuple,  # (batch, channels, pixels)
+    strides: tl.tuple,
+    alpha: tl.tensor,
+    k: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    """Recomputes cuDNN's result for this program's pixels if one of them holds an outlier.
+
+    cuDNN slides a running sum along the channels, so the rounding of one huge term stays in every
+    later channel. Going backward the terms hold the gradient too, so it is scanned as well.
+    """
+    VECTOR: tl.constexpr = SPEC.target.step[2]
+    lane = tl.minimum(program_lanes(lanes, SPEC.block), lanes - 1)[:, None]
+    sample, pixel = unravel(lane, extents)
+    peak = widen(tl.zeros((SPEC.block, VECTOR), x.dtype.element_ty))
+    quietest = peak + float("inf")
+    run = tl.zeros([], lanes.dtype)
+    while run * SPEC.target.step[1] < sizes[1]:
+        if grad is None:
+            here = _run_peak(x, strides[0], sizes, (sample, run, pixel), SPEC.target)
+        else:
+            here = _run_peak(grad, strides[1], sizes, (sample, run, pixel), SPEC.target)
+            quietest = tl.minimum(quietest, tl.where(here > 0, here, quietest))
+        peak = tl.maximum(peak, here)
+        run += 1
+
+    place = lane * VECTOR + tl.arange(0, VECTOR)[None, :]
+    if grad is None:
+        tl.store(peaks + place, peak)
+        sound = peak * peak * alpha <= TOLERATED * k
+    else:
+        x_peak = tl.load(peaks + place)
+        contrast = tl.maximum(peak / quietest * (2 * SPEC.beta), 1.0)
+        sound = (x_peak * x_peak * alpha * contrast <= TOLERATED * k) & (peak < float("inf"))
+    if tl.min(sound.to(tl.int32)) == 0:
+        run = tl.zeros([], lanes.dtype)
+        while run * SPEC.target.step[1] < sizes[1]:
+            _normalise(x, grad, target, (sample, run, pixel), sizes, strides, alpha, k, SPEC)
+            run += 1

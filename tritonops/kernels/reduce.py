@@ -1,0 +1,98 @@
+"""Long or uneven windows along one axis: several threads share each output."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels.arithmetic import Reduction, beats, finish_sum, narrow, summand, widen
+from tritonops.kernels.indexing import Rule, mean_weight, program_lanes, unravel, window_of
+
+
+@dataclass(frozen=True)
+class ReduceSpec:
+    """The tile is [block lanes, taps, vector]; the vector lies along the last axis."""
+
+    block: int
+    taps: int
+    vector: int
+    axis: int
+    rule: Rule
+    reduction: Reduction
+    fill: float
+
+
+@triton.jit
+def _winning_tap(best: tl.tensor, tap: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Across the tile's taps: the last NaN, or else the first maximum."""
+    is_nan = best != best
+    peak = tl.max(tl.where(is_nan, float("inf"), best) if best.dtype.is_floating() else best, 1, keep_dims=True)
+    # One reduction serves both rules: a NaN ranks below zero, the later the lower.
+    rank = tl.min(tl.where(is_nan, -1 - tap, tl.where(best == peak, tap, end)), 1, keep_dims=True)
+    return tl.where(rank < 0, -1 - rank, rank)
+
+
+@triton.jit
+def reduce_kernel(
+    source: tl.tensor,
+    source_codes: tl.tensor,  # from an earlier pass, laid out as the source
+    target: tl.tensor,  # dense
+    target_codes: tl.tensor,
+    lanes: tl.tensor,
+    extents: tl.tuple,
+    strides: tl.tuple,
+    length: tl.tensor,
+    bins: tl.tuple,
+    longest: tl.tensor,
+    radix: tl.tensor,
+    scale: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    REDUCTION: tl.constexpr = SPEC.reduction
+    lane = tl.minimum(program_lanes(lanes, SPEC.block), lanes - 1)[:, None, None]
+    coords = unravel(lane, extents)
+    along = tl.arange(0, SPEC.vector)[None, None, :]
+    start, first, end = window_of(coords[SPEC.axis], length, bins, SPEC.rule)
+    offset = start * strides[SPEC.axis]
+    for axis in tl.static_range(len(coords)):
+        if axis != SPEC.axis:
+            if axis == len(coords) - 1:
+                offset += (coords[axis] * SPEC.vector + along) * strides[axis]
+            else:
+                offset += coords[axis] * strides[axis]
+    tap_stride = strides[SPEC.axis] * SPEC.rule.dilation
+
+    SHAPE: tl.constexpr = (SPEC.block, SPEC.taps, SPEC.vector)
+    held = widen(tl.zeros(SHAPE, source.dtype.element_ty))
+    if REDUCTION.kind == "max":
+        held = tl.full(SHAPE, SPEC.fill, held.dtype)
+    first_taps = first + tl.arange(0, SPEC.taps)[None, :, None]
+    held_round = tl.zeros(SHAPE, lanes.dtype)
+    done = tl.zeros([], lanes.dtype)
+    while done < longest:
+        tap = first_taps + done * SPEC.taps
+        value = tl.load(source + (offset + tap * tap_stride), tap < end, SPEC.fill)
+        if REDUCTION.kind == "max":
+            wins = beats(widen(value), held)
+            held = tl.where(wins, widen(value), held)
+            held_round = tl.where(wins, done, held_round)
+        else:
+            held += summand(value, REDUCTION)
+        done += 1
+
+    place = lane * SPEC.vector + along
+    if REDUCTION.kind == "max":
+        tap = _winning_tap(held, first_taps + held_round * SPEC.taps, end)
+        # Reading the winner again keeps its sign of zero.
+        result = tl.load(source + (offset + tap * tap_stride), tap < end, SPEC.fill)
+        if target_codes is not None:
+            code = tl.minimum(tap, tl.maximum(end - 1, 0))
+            if source_codes is not None:
+                code = code * radix + tl.load(source_codes + (offset + tap * tap_stride), tap < end, 0)
+            tl.store(target_codes + place, code)
+    else:
+        result = tl.sum(held, 1, keep_dims=True)
+        if REDUCTION.mean:
+            result *= mean_weight(coords[SPEC.axis], length, bins, SPEC.rule, result.dtype)
+        result = narrow(finish_sum(result, scale, REDUCTION), target.dtype.element_ty)
+    tl.store(target + place, result)

@@ -1,0 +1,167 @@
+"""Small fixed windows and their transposes, unrolled over a patch of outputs per lane."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels.arithmetic import Reduction, beats, finish_sum, power, signed_power, split_code, summand, widen
+from tritonops.kernels.indexing import Rule, mean_weight, program_lanes, unravel
+from tritonops.kernels.patches import Patch, Program, load_patch, origin_of, store_patch, window_sums
+
+
+@dataclass(frozen=True)
+class StencilSpec:
+    block: int
+    reduction: Reduction
+    transposed: bool
+    rules: tuple[Rule, ...]
+    fill: float
+    source: Patch
+    target: Patch
+    program: Program
+    # "max": tap numbers count from the origin, for each source cell and for each window's first tap.
+    source_tags: tuple[int, ...] = ()
+    target_tags: tuple[int, ...] = ()
+    # "max": per step, (axis, offset) of the first operand's last tap; below 0 it is all padding.
+    guards: tuple[tuple[int, int], ...] = ()
+    # "unpool": per target cell, (source cell, the tap that the target is in that source's window).
+    terms: tuple[tuple[tuple[int, int], ...], ...] = ()
+
+
+@triton.jit
+def _weighted(values: tl.tuple, coords: tl.tuple, lengths: tl.tuple, PATCH: tl.constexpr, RULES: tl.constexpr) -> tl.tuple:
+    """Pooled values, each divided by the size of its window."""
+    origin = origin_of(coords, PATCH)
+    results = ()
+    for i in tl.static_range(len(values)):
+        weight = tl.full([], 1, values[0].dtype)
+        for axis in tl.static_range(len(coords)):
+            if RULES[axis].kind == "window":
+                weight *= mean_weight(origin[axis] + PATCH.cells[i][axis], lengths[axis], None, RULES[axis], weight.dtype)
+        results += (values[i] * weight,)
+    return results
+
+
+@triton.jit
+def _maxima(values: tl.tuple, inner: tl.tuple, radix: tl.tuple, coords: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """Each window's maximum and its winner's code. `inner` holds an earlier pass's codes."""
+    origin = origin_of(coords, SPEC.source)
+    tags = ()
+    for i in tl.static_range(len(values)):
+        tag = tl.full(values[0].shape, SPEC.source_tags[i], tl.int32)
+        if inner is not None:
+            tag = tag * radix[0] + inner[i].to(radix[0].dtype)
+        tags += (tag,)
+    STEPS: tl.constexpr = SPEC.program.steps
+    for i in tl.static_range(len(STEPS)):
+        later = beats(values[STEPS[i][1]], values[STEPS[i][0]])
+        values += (tl.where(later, values[STEPS[i][1]], values[STEPS[i][0]]),)
+        if SPEC.guards[i][1] < 0:  # padding ties with -inf, and must lose
+            later |= origin[SPEC.guards[i][0]] + SPEC.guards[i][1] < 0
+        tags += (tl.where(later, tags[STEPS[i][1]], tags[STEPS[i][0]]),)
+    maxima, codes = (), ()
+    for i in tl.static_range(len(SPEC.program.results)):
+        maxima += (values[SPEC.program.results[i]],)
+        if inner is not None:
+            codes += (tags[SPEC.program.results[i]] - SPEC.target_tags[i] * radix[0],)
+        else:
+            codes += (tags[SPEC.program.results[i]] - SPEC.target_tags[i],)
+    return maxima, codes
+
+
+@triton.jit
+def _unpooled(grads: tl.tuple, codes: tl.tuple, radix: tl.tuple, TERMS: tl.constexpr) -> tl.tuple:
+    """Each cell's sum over the windows that it won, and the code that they leave for inner axes."""
+    taps, inner = (), ()
+    for i in tl.static_range(len(codes)):
+        if radix is None:
+            tap, rest = codes[i].to(tl.int32), codes[i]
+        else:
+            tap, rest = split_code(codes[i], radix)
+        taps += (tap,)
+        inner += (rest,)
+    totals, passed = (), ()
+    for i in tl.static_range(len(TERMS)):
+        total, code = tl.zeros_like(grads[0]), tl.zeros_like(inner[0])
+        for j in tl.static_range(len(TERMS[i])):
+            won = taps[TERMS[i][j][0]] == TERMS[i][j][1]
+            if j == 0:
+                total = tl.where(won, grads[TERMS[i][j][0]], total)
+            else:
+                total = tl.where(won, total + grads[TERMS[i][j][0]], total)
+            if radix is not None:  # windows that chose one row chose the same place in it
+                code = tl.where(won, code | inner[TERMS[i][j][0]], code)
+        totals += (total,)
+        passed += (code,)
+    return totals, passed
+
+
+@triton.jit
+def _lp_pooled_factor(grad: tl.tensor, result: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return tl.where(result == 0, 0, widen(grad) * power(tl.abs(widen(result)), 1 - P))
+
+
+@triton.jit
+def _lp_input_factor(total: tl.tensor, x: tl.tensor, REDUCTION: tl.constexpr) -> tl.tensor:
+    if REDUCTION.norm == "norm":
+        slope = signed_power(widen(x), REDUCTION.power - 1)
+    else:
+        slope = power(widen(x), REDUCTION.power - 1)
+    return total * slope
+
+
+@triton.jit
+def stencil_kernel(
+    source: tl.tensor,
+    beside_source: tl.tensor,  # winners' codes, or the Lp result for its gradient
+    target: tl.tensor,
+    beside_target: tl.tensor,  # winners' codes (written), or the Lp input for its gradient
+    lanes: tl.tensor,
+    extents: tl.tuple,
+    source_sizes: tl.tuple,
+    target_sizes: tl.tuple,
+    strides: tl.tuple,  # of the four tensors
+    radix: tl.tuple,
+    scale: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    REDUCTION: tl.constexpr = SPEC.reduction
+    # Spare lanes repeat the last one: they store the same bits, and nothing needs a lane mask.
+    coords = unravel(tl.minimum(program_lanes(lanes, SPEC.block), lanes - 1)[:, None], extents)
+    values = load_patch(source, strides[0], source_sizes, coords, SPEC.source, SPEC.fill)
+    beside = None
+    if beside_source is not None:
+        beside = load_patch(beside_source, strides[1], source_sizes, coords, SPEC.source, 0)
+
+    if REDUCTION.kind == "copy":
+        results = window_sums(values, SPEC.program)
+    elif REDUCTION.kind == "sum":
+        LP_GRADIENT: tl.constexpr = beside_source is not None
+        if LP_GRADIENT:
+            inputs = load_patch(beside_target, strides[3], target_sizes, coords, SPEC.target, 0)
+            terms = ()
+            for i in tl.static_range(len(values)):
+                terms += (_lp_pooled_factor(values[i], beside[i], REDUCTION.power),)
+        else:
+            terms = [summand(value, REDUCTION) for value in values]
+        if REDUCTION.mean and SPEC.transposed:
+            terms = _weighted(terms, coords, target_sizes, SPEC.source, SPEC.rules)
+        sums = window_sums(terms, SPEC.program)
+        if REDUCTION.mean and not SPEC.transposed:
+            sums = _weighted(sums, coords, source_sizes, SPEC.target, SPEC.rules)
+        results = ()
+        for i in tl.static_range(len(sums)):
+            result = finish_sum(sums[i], scale, REDUCTION)
+            if LP_GRADIENT:
+                result = _lp_input_factor(result, inputs[i], REDUCTION)
+            results += (result,)
+    else:
+        values = [widen(value) for value in values]
+        if REDUCTION.kind == "max":
+            results, codes = _maxima(values, beside, radix, coords, SPEC)
+        else:
+            results, codes = _unpooled(values, beside, radix, SPEC.terms)
+        if beside_target is not None:
+            store_patch(beside_target, strides[3], target_sizes, coords, SPEC.target, codes)
+    store_patch(target, strides[2], target_sizes, coords, SPEC.target, results)

@@ -1,0 +1,1 @@
+"""Per family: argument checks, geometry, the primitives and their gradient rules."""

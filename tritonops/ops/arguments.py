@@ -1,0 +1,105 @@
+"""Checks that every family shares. Each error names its argument."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops.runtime.dispatch import is_ours
+
+MAX_WINDOW = 2**28  # for a window's extent, a stride, a pad or a scale
+MAX_ELEMENTS = 2**38  # of a result: what one grid of programs can cover
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+ORDERED = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """A bad value or shape. torch raises now one of these and now the other, so this is both."""
+
+
+class ArgumentTypeError(TypeError, ArgumentError):
+    """An argument of the wrong type."""
+
+
+class UnsupportedError(NotImplementedError, ArgumentTypeError):
+    """A dtype, rank or mode that the operator does not have."""
+
+
+def integer(name: str, value: Any, least: int | None = 1, most: int = MAX_WINDOW) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        whole = hasattr(value, "__index__") and not (isinstance(value, Tensor) and value.is_floating_point())
+        if isinstance(value, bool) or not whole:
+            raise ArgumentTypeError(f"{name} must be an integer, got {value!r}")
+        value = operator.index(value)
+    if least is not None and value < least:
+        raise ArgumentError(f"{name} must be at least {least}, got {value}")
+    if value > most or value < -most:
+        raise ArgumentError(f"{name} is past the limit of {most}: got {value}")
+    return value  # type: ignore[return-value]
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, str | bytes | complex) or not (isinstance(value, int | float) or hasattr(value, "__float__")):
+        raise ArgumentTypeError(f"{name} must be a number, got {value!r}")
+    return float(value)
+
+
+def finite(name: str, value: Any) -> float:
+    value = real(name, value)
+    if not -math.inf < value < math.inf:
+        raise ArgumentError(f"{name} must be finite, got {value}")
+    return value  # type: ignore[no-any-return]
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def each_axis(name: str, value: Any, rank: int, stretch: bool = False) -> tuple[Any, ...]:
+    """One value per axis. With `stretch` a sequence of one serves every axis, as in torch's pools."""
+    if not is_sequence(value):
+        return (value,) * rank
+    if len(value) == 1 and stretch:
+        return tuple(value) * rank
+    if len(value) != rank:
+        raise ArgumentError(f"{name} must be one value or {rank} (one per spatial axis), got {value!r}")
+    return tuple(value)
+
+
+def integers(name: str, value: Any, rank: int, least: int = 1, stretch: bool = False, most: int = MAX_WINDOW) -> tuple[int, ...]:
+    return tuple(integer(name, item, least, most) for item in each_axis(name, value, rank, stretch))
+
+
+def one_of(name: str, value: Any, options: Sequence[Any]) -> None:
+    if value not in options:
+        raise ArgumentError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+
+
+def check_dtype(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype] = FLOATS) -> None:
+    """On other devices it is torch's kernel that decides."""
+    if is_ours(tensor) and tensor.dtype not in dtypes:
+        names = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise UnsupportedError(f"{name} must have one of the dtypes {names}, got {tensor.dtype}")
+
+
+def check_rank(name: str, tensor: Tensor, ranks: Sequence[int], error: type[ArgumentError] = ArgumentError) -> None:
+    if tensor.dim() not in ranks:
+        raise error(f"{name} must have {' or '.join(map(str, ranks))} dimensions, got shape {tuple(tensor.shape)}")
+
+
+def check_not_empty(tensor: Tensor, axes: int) -> None:
+    """The last `axes` axes must hold something."""
+    if any(size == 0 for size in tensor.shape[tensor.dim() - axes :]):
+        raise ArgumentError(f"input may be empty only in its batch, got shape {tuple(tensor.shape)}")
+
+
+def check_addressable(name: str, leading: Sequence[int], size: Sequence[int]) -> None:
+    count = 1
+    for length in (*leading, *size):
+        count = count * torch.sym_max(length, 1)
+    if count > MAX_ELEMENTS:
+        raise ArgumentError(f"{name} gives an output of shape {(*leading, *size)}, too large: the limit is 2^38 elements")

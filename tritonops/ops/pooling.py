@@ -1,0 +1,102 @@
+"""The pooling functions: each checks its arguments and names a primitive."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tritonops.ops import plain
+from tritonops.ops.arguments import ORDERED, ArgumentError, check_dtype, integer, one_of, real
+from tritonops.ops.geometry import adaptive_windows, pool_windows, torch_windows
+from tritonops.ops.windows import Windows, window_argmax, window_lp, window_max, window_sum, winner_indices
+from tritonops.runtime.dispatch import Call, Operator, perform
+
+
+def _max(input: Tensor, windows: Windows, return_indices: bool = False) -> Call:
+    check_dtype("input", input, ORDERED)
+    if not return_indices:
+        return Call(window_argmax if input.requires_grad and torch.is_grad_enabled() else window_max, windows)
+    plane = windows._replace(size=tuple(input.shape[input.dim() - len(windows.size) :]))
+
+    def with_indices(x: Tensor) -> tuple[Tensor, Tensor]:
+        values, codes = window_argmax(windows, x)
+        return values, winner_indices(plane, codes)[0]
+
+    return Call(window_argmax, windows, with_indices)
+
+
+def summed(input: Tensor, windows: Windows) -> Call:
+    check_dtype("input", input)
+    return Call(window_sum, windows)
+
+
+def _lp(input: Tensor, windows: Windows, name: str, p: Any, norm: str) -> Call:
+    check_dtype("input", input)
+    p = real(name, p)
+    if not (p > 0 or (p < 0 and norm == "torch")):
+        raise ArgumentError(f"{name} must be {'a non-zero value' if norm == 'torch' else 'positive'}, got {p}")
+    if norm == "signed" and p % 1 != 0:
+        raise ArgumentError(f"{name} must be a whole number with signed=True, got {p}")
+    if p in (math.inf, -math.inf):
+        largest, sign = _max(input, windows), 1 if p > 0 else -1
+        return Call(largest.op, windows, lambda x: sign * perform(largest, sign * x.abs()))
+    if norm == "torch":  # it scales a partial window up to a whole one
+        windows = windows._replace(mean=True, scale=float(math.prod(windows.kernel)))
+    return Call(window_lp, windows._replace(p=p, norm=norm))
+
+
+def _max_pool(rank: int, input: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, return_indices: bool) -> Call:
+    return _max(input, torch_windows(input, rank, kernel_size, stride, padding, dilation, ceil_mode), return_indices)
+
+
+def _avg_pool(rank: int, input: Tensor, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool, count_include_pad: bool, divisor_override: Any = None) -> Call:
+    windows = torch_windows(input, rank, kernel_size, stride, padding, 1, ceil_mode)
+    if rank == 3 and any(length < size for length, size in zip(input.shape[-3:], windows.kernel, strict=True)):
+        raise ArgumentError(f"input of shape {tuple(input.shape)} is smaller than kernel_size {windows.kernel}")
+    if divisor_override is None:
+        return summed(input, windows._replace(mean=True, count_padding=bool(count_include_pad)))
+    divisor = integer("divisor_override", divisor_override, None, 2**62)
+    if divisor == 0:
+        raise ArgumentError("divisor_override must be not zero")
+    return summed(input, windows._replace(scale=1 / divisor))
+
+
+def _lp_pool(rank: int, input: Tensor, norm_type: Any, kernel_size: Any, stride: Any, ceil_mode: bool) -> Call:
+    return _lp(input, torch_windows(input, rank, kernel_size, stride, 0, 1, ceil_mode), "norm_type", norm_type, "torch")
+
+
+def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Call:
+    return summed(input, adaptive_windows(input, rank, output_size)._replace(mean=True))
+
+
+def _adaptive_max_pool(rank: int, input: Tensor, output_size: Any, return_indices: bool) -> Call:
+    return _max(input, adaptive_windows(input, rank, output_size), return_indices)
+
+
+def _pool(input: Tensor, kind: str, kernel_size: Any, stride: Any, padding: Any, dilation: Any, convention: str, count_include_pad: bool, p: Any, signed: bool) -> Call:
+    one_of("kind", kind, ("max", "avg", "sum", "lp"))
+    windows = pool_windows(input, kernel_size, stride, padding, dilation, convention)
+    if kind == "max":
+        return _max(input, windows)
+    if kind == "lp":
+        return _lp(input, windows, "p", p, "signed" if signed else "norm")
+    return summed(input, windows._replace(mean=kind == "avg", count_padding=bool(count_include_pad)))
+
+
+def _per_rank(stem: str, check: Callable[..., Call], autocast: str | None = None) -> tuple[Operator, ...]:
+    def operator(rank: int) -> Operator:
+        return Operator(f"{stem}{rank}d", lambda *arguments: check(rank, *arguments), getattr(F, f"{stem}{rank}d"), autocast)
+
+    return operator(1), operator(2), operator(3)
+
+
+MAX_POOL = _per_rank("max_pool", _max_pool)
+AVG_POOL = _per_rank("avg_pool", _avg_pool)
+LP_POOL = _per_rank("lp_pool", _lp_pool, "fp32")
+ADAPTIVE_AVG_POOL = _per_rank("adaptive_avg_pool", _adaptive_avg_pool)
+ADAPTIVE_MAX_POOL = _per_rank("adaptive_max_pool", _adaptive_max_pool)
+POOL = Operator("pool", _pool, plain.pool)
+POOL_LP = Operator("pool", _pool, plain.pool, "fp32")

@@ -1,0 +1,216 @@
+"""Launches of the sampler, and the staging round them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+
+from tritonops.kernels.arithmetic import Reduction
+from tritonops.kernels.coordinates import Coordinates, affine_grid_kernel
+from tritonops.kernels.sampler import Polynomials, SamplerSpec, sample_backward_kernel, sample_kernel
+from tritonops.kernels.scatter import restage_kernel
+from tritonops.plans.axes import SAME, WHOLE, ceil_div, extents_of, type_tag
+from tritonops.plans.reduce import add_reduce
+from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, compute_dtype, is_channels_last_strides
+from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for
+from tritonops.runtime.plan import Plan, config
+
+_A = -0.75  # the bicubic kernel's parameter
+_WEIGHTS: dict[str, Polynomials] = {
+    "nearest": ((1.0,),),
+    "bilinear": ((-1.0, 1.0), (1.0, 0.0)),
+    "bicubic": ((_A, -2 * _A, _A, 0.0), (_A + 2, -_A - 3, 0.0, 1.0), (-_A - 2, 2 * _A + 3, -_A, 0.0), (-_A, _A, 0.0, 0.0)),
+}
+
+# A lane per pixel: ROWS pixels down a column, CHANNELS at a time. MERGE joins taps before atomics.
+LANE_CONFIGS = [
+    config(warps, CHANNELS=channels, ROWS=rows, MERGE=merge)
+    for channels, rows, warps in [(1, 1, 4), (1, 2, 4), (1, 4, 4), (2, 2, 4), (2, 4, 4), (4, 1, 4), (4, 1, 8), (4, 2, 4), (4, 2, 2), (4, 4, 2), (8, 1, 4), (8, 2, 4)]
+    for merge in (0, 1)
+]
+# Threads across the channels of a channels-last input: PIXELS per program, ROWS for each of those.
+VECTOR_CONFIGS = [
+    config(4, CHANNELS=channels, PIXELS=held // channels, ROWS=rows, MERGE=merge)
+    for channels in (4, 8, 16, 32, 64)
+    for held, rows, merge in [(512, 1, 0), (1024, 1, 0), (2048, 1, 0), (512, 2, 0), (512, 4, 0), (512, 2, 1), (512, 4, 1)]
+]
+
+
+def _derivative(polynomials: Polynomials, order: int) -> Polynomials:
+    for _ in range(order):
+        polynomials = tuple(tuple(c * (len(p) - 1 - i) for i, c in enumerate(p[:-1])) or (0.0,) for p in polynomials)
+    return polynomials
+
+
+def _pixel_layout(where: Coordinates, samples: int, size: Sequence[int], per_sample: bool) -> tuple[tuple[Any, ...], int]:
+    """(what `lane_pixels` reads, programs). With `per_sample` no program spans two samples."""
+    counts = [*size[:-2], ceil_div(size[-2], where.rows), size[-1]]
+    used = math.prod(counts)
+    pitch = ceil_div(used, where.block) * where.block if per_sample else used
+    return (samples, Divisor(pitch), used, extents_of(counts), tuple(size)), ceil_div(samples * pitch, where.block)
+
+
+def _coordinate_strides(buffer: Buffer | None, source: str, written: bool = False) -> tuple[Any, ...] | None:
+    if buffer is None or (source == "theta" and written):
+        return None
+    if source == "grid" and written:
+        return strides_for(buffer, 2 if buffer.shape[-1] == 2 else 1)
+    return buffer.in_memory_order(source == "flow").strides
+
+
+def _theta_partials(plan: Plan, theta_grad: Buffer, programs: int) -> Buffer:
+    samples, rows, columns = theta_grad.shape
+    return plan.empty((samples, programs // samples, rows * columns), compute_dtype(theta_grad.dtype))
+
+
+def _add_partial_sum(plan: Plan, partials: Buffer, theta_grad: Buffer) -> None:
+    samples, _, entries = partials.shape
+    total = theta_grad.view((samples, 1, entries), (entries, entries, 1))
+    add_reduce(plan, (SAME, WHOLE, SAME), (partials, None, total, None), Reduction("sum"))
+
+
+def add_affine_grid(plan: Plan, source: Buffer, target: Buffer, align_corners: bool, transposed: bool) -> None:
+    grid = source if transposed else target
+    if grid.numel == 0:
+        plan.zero(target)
+        return
+    where = Coordinates("grid" if transposed else "theta", grid.shape[-1], align_corners, 128, 4)
+    layout, programs = _pixel_layout(where, grid.shape[0], grid.shape[1:-1], True)
+    written = _theta_partials(plan, target, programs) if transposed else target
+    strides = (source.strides, _coordinate_strides(target, "theta" if transposed else "grid", True))
+    plan.launch(affine_grid_kernel, programs, 4, (source, written), (layout, strides), where, reach=programs * where.block)
+    if transposed:
+        _add_partial_sum(plan, written, target)
+
+
+def _flat_image(image: Buffer) -> Buffer | None:
+    """(sample, pixel, channel), if the spatial axes merge."""
+    image = image.in_memory_order(True)
+    while len(image.shape) > 3:
+        if not image.can_merge(1):
+            return None
+        image = image.merge(1)
+    return image
+
+
+def _add_restage(plan: Plan, source: Buffer, target: Buffer, peaks: Buffer | None = None, precision: int | None = None) -> None:
+    images = [_flat_image(source), _flat_image(target)]
+    assert images[0] is not None
+    samples, pixels, channels = images[0].shape
+    tile = (256, 4) if channels <= 4 else (64, 32)
+    tiles = ceil_div(pixels, tile[0]), ceil_div(channels, tile[1])
+
+    def strides(image: Any) -> tuple[Any, ...]:
+        return tuple(Static(1) if stride == 1 and axis else stride for axis, stride in enumerate(image.strides))
+
+    arguments = ((pixels, channels), tuple(map(Divisor, tiles)), tuple(map(strides, images)), precision)
+    plan.launch(restage_kernel, samples * math.prod(tiles), 4, (source, peaks, target), arguments, tile)
+
+
+class _Sampling:
+    """The choices that one call's launches share."""
+
+    def __init__(self, plan: Plan, x: Buffer, attrs: Any, name: str, scatters: bool) -> None:
+        self.plan, self.attrs = plan, attrs
+        self.samples, self.channels, *self.input_size = x.shape
+        vector = math.gcd(self.channels, VECTOR_BYTES // x.dtype.itemsize)
+        last = is_channels_last_strides(x.shape, x.strides)
+        # Random taps read whole sectors if channels lie together. That pays for a transposed copy
+        # once samples outnumber pixels.
+        dense = math.prod(attrs.size) >= 2 * math.prod(self.input_size)
+        self.staged = not last and dense and self.channels >= 8 and vector >= 4 and _flat_image(x) is not None
+        self.across = self.staged or (last and self.channels >= 4)
+        rank, tall = len(attrs.size), attrs.size[-2] >= 16
+        taps = len(_WEIGHTS[attrs.mode]) ** rank
+        merges = scatters and attrs.mode == "bilinear"
+        covering = min(triton.next_power_of_2(self.channels), 64)
+
+        def fits(choice: triton.Config) -> bool:
+            sizes = choice.kwargs
+            held = sizes["CHANNELS"] * sizes.get("PIXELS", 32 * choice.num_warps) // (32 * choice.num_warps)
+            least = min(covering, 32) if self.across else covering if covering <= 4 else 1
+            merge_ok = not sizes["MERGE"] or merges
+            return least <= sizes["CHANNELS"] <= covering and merge_ok and (tall or sizes["ROWS"] == 1) and held * sizes["ROWS"] * taps <= 64
+
+        if self.across:
+            channels = min(covering, 32)
+            default = config(CHANNELS=channels, PIXELS=(1024 if taps <= 4 else 512) // channels, ROWS=1, MERGE=0)
+        else:
+            default = config(CHANNELS=min(covering, 4 if taps <= 8 else 2), ROWS=2 if tall and taps <= 4 else 1, MERGE=int(merges))
+        layout = "staged" if self.staged else "channels-last" if last else "planar"
+        shape_class = f"{name} {attrs.source} {attrs.mode} {rank}d {layout} {type_tag(x)} channels={covering}{' tall' * tall}"
+        self.choice = plan.choose("sampler", shape_class, VECTOR_CONFIGS if self.across else LANE_CONFIGS, default, fits)
+        sizes = self.choice.kwargs
+        self.width = min(vector, sizes["CHANNELS"]) if self.across else 1
+        where = Coordinates(attrs.source, rank, attrs.align_corners, sizes.get("PIXELS", 32 * self.choice.num_warps), sizes["ROWS"])
+        weights, slopes = (tuple(_derivative(_WEIGHTS[attrs.mode], order + extra) for order in attrs.orders) for extra in (0, 1))
+        merge = bool(sizes["MERGE"])
+        self.spec = SamplerSpec(where, attrs.mode, attrs.padding, sizes["CHANNELS"], attrs.orders, weights, slopes, merge, merge and not self.across)
+        self.layout, self.programs = _pixel_layout(where, self.samples, attrs.size, attrs.source == "theta")
+
+    def stage(self, x: Buffer) -> Buffer:
+        if not self.staged:
+            return x
+        staged = self.plan.empty(x.shape, x.dtype, channels_last=True)
+        _add_restage(self.plan, x, staged)
+        return staged
+
+    def strides(self, image: Buffer | None) -> tuple[Any, ...] | None:
+        if image is None:
+            return None
+        image = image.in_memory_order(True)
+        return strides_for(image, self.width) if self.across else image.strides
+
+    def launch(self, kernel: Any, buffers: Sequence[Buffer | None], *arguments: Any) -> None:
+        channels = Static(self.channels) if self.channels <= 4 else Multiple(self.channels, self.width)
+        arguments = (self.layout, tuple(self.input_size), channels, *arguments)
+        reach = self.programs * self.spec.where.block
+        self.plan.launch(kernel, self.programs, self.choice.num_warps, buffers, arguments, self.spec, reach=reach)
+
+
+def add_sample(plan: Plan, x: Buffer, coordinates: Buffer, target: Buffer, attrs: Any) -> None:
+    sampling = _Sampling(plan, x, attrs, "forward", False)
+    x = sampling.stage(x)
+    strides = (sampling.strides(x), _coordinate_strides(coordinates, attrs.source), sampling.strides(target))
+    sampling.launch(sample_kernel, (x, coordinates, target), strides)
+
+
+def add_sample_backward(
+    plan: Plan, grad: Buffer, x: Buffer, coordinates: Buffer, x_grad: Buffer | None, coordinates_grad: Buffer | None, attrs: Any
+) -> None:
+    if grad.numel == 0:
+        for result in filter(None, (x_grad, coordinates_grad)):
+            plan.zero(result)
+        return
+    deterministic = attrs.deterministic and x_grad is not None
+    name = "backward" + ("-input" if coordinates_grad is None else "-coordinates" if x_grad is None else "") + "-exact" * deterministic
+    sampling = _Sampling(plan, x, attrs, name, x_grad is not None)
+
+    sums = peaks = precision = None
+    if x_grad is not None:
+        last = sampling.staged or attrs.channels_last
+        dtype = torch.int64 if deterministic else compute_dtype(x.dtype)
+        sums = plan.zero(x_grad if dtype == x.dtype and not sampling.staged else plan.empty(x.shape, dtype, last))
+        if deterministic:
+            peaks = plan.zero(plan.empty(x.shape, torch.int32, last))
+            # Even if every tap of a sample lands on one element, their sum fits an int64.
+            precision = 62 - (math.prod(attrs.size) * len(_WEIGHTS[attrs.mode]) ** len(attrs.size)).bit_length()
+    written = coordinates_grad
+    if coordinates_grad is not None and attrs.source == "theta":
+        written = _theta_partials(plan, coordinates_grad, sampling.programs)
+    read = sampling.stage(x) if written is not None else None
+
+    def launch(read: Buffer | None, sums: Buffer | None, written: Buffer | None) -> None:
+        strides = (sampling.strides(grad), sampling.strides(read), _coordinate_strides(coordinates, attrs.source))
+        strides += (sampling.strides(sums or peaks), _coordinate_strides(written, attrs.source, True))  # type: ignore[assignment]
+        sampling.launch(sample_backward_kernel, (grad, read, coordinates, sums, written, peaks), strides, precision)
+
+    if deterministic:
+        launch(None, None, None)
+    launch(read, sums, written)
+    if sums is not None and x_grad is not None and sums is not x_grad:
+        _add_restage(plan, sums, x_grad, peaks, precision)
+    if written is not None and coordinates_grad is not None and written is not coordinates_grad:
+        _add_partial_sum(plan, written, coordinates_grad)

@@ -1,0 +1,106 @@
+"""Any pooling, or its transpose, as one unrolled launch or as a pass per axis."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tritonops.kernels.arithmetic import Reduction
+from tritonops.kernels.indexing import Rule
+from tritonops.kernels.winners import WinnersSpec, winners_kernel
+from tritonops.plans.axes import SAME, WHOLE, ceil_div, extents_of, merged, taps_of
+from tritonops.plans.gather import add_gather
+from tritonops.plans.reduce import add_reduce
+from tritonops.plans.stencil import add_stencil, fits_stencil
+from tritonops.runtime.buffers import Buffer, compute_dtype
+from tritonops.runtime.launch import Divisor
+from tritonops.runtime.plan import Plan
+
+_MAX_UNROLLED_SOURCES = 3
+
+
+def fill_for(reduction: Reduction, dtype: torch.dtype) -> float:
+    """What a tap in the padding reads as, so that it changes nothing."""
+    if reduction.kind == "max":
+        return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+    return math.inf if (reduction.power or 0) < 0 else 0
+
+
+def _add_spread(plan: Plan, rules: Sequence[Rule], buffers: Sequence[Any], reduction: Reduction, **options: Any) -> None:
+    """The transpose of pooling along one axis: each element reads the windows that hold it."""
+    axis = next(axis for axis, rule in enumerate(rules) if rule != SAME)
+    rule, bins, length = rules[axis], buffers[0].shape[axis], buffers[2].shape[axis]
+    facts: tuple[Any, ...] = (bins, length, None, None)
+    reach = 0
+    if rule.kind == "adaptive":
+        facts, reach = (bins, length, Divisor(length), Divisor(bins)), (length + 1) * (bins + 1)
+        count = 2 if bins <= length else 0
+    else:
+        count = ceil_div(rule.dilation * (rule.kernel - 1) + 1, rule.stride)
+    if reduction.kind == "unpool":
+        reach = max(reach, taps_of(rule, length, bins) * (options["radix"] or 1))
+    add_gather(plan, rules, [facts], buffers, reduction, [count if count <= _MAX_UNROLLED_SOURCES else 0], reach=reach, **options)
+
+
+def add_windows(
+    plan: Plan,
+    rules: Sequence[Rule],
+    source: Buffer,
+    target: Buffer,
+    reduction: Reduction,
+    transposed: bool = False,
+    codes: Buffer | None = None,  # written by "max", read by "unpool"
+    scale: float | None = None,
+) -> None:
+    rules, (source, target, codes) = merged(rules, (source, target, codes))
+    unpooled, pooled = (target.shape, source.shape) if transposed else (source.shape, target.shape)
+    taps = [taps_of(*axis) for axis in zip(rules, unpooled, pooled, strict=True)]
+    axes = [axis for axis, rule in enumerate(rules) if rule != SAME]
+    passes = [axes] if fits_stencil(rules, transposed) else [[axis] for axis in axes]
+    # Row-major ties need a maximum to start with the innermost axis. A sum meets its large tensor
+    # along the outermost, where whole rows move as vectors.
+    if reduction.kind == "max" or (reduction.kind != "unpool" and transposed):
+        passes.reverse()
+
+    source_codes = codes if reduction.kind == "unpool" else None
+    for number, group in enumerate(passes):
+        first, last = number == 0, number == len(passes) - 1
+        shape = [target.shape[axis] if axis in group else size for axis, size in enumerate(source.shape)]
+        exact = reduction.kind in ("max", "copy")
+        result = target if last else plan.empty(shape, target.dtype if exact else compute_dtype(target.dtype))
+        if last:
+            result_codes = codes if reduction.kind == "max" else None
+        else:
+            result_codes = codes and plan.empty(shape, codes.dtype)
+        part = dataclasses.replace(
+            reduction,
+            power=reduction.power if first else None,
+            root=reduction.root if last else None,
+            mean=reduction.mean and any(rules[axis] != WHOLE for axis in group),
+        )
+        inner_codes = source_codes is not None and group[-1] != axes[-1]
+        options = {"radix": math.prod(taps[group[-1] + 1 :]) if inner_codes else None, "scale": scale if last else None}
+        part_rules, buffers = merged([rule if axis in group else SAME for axis, rule in enumerate(rules)], (source, source_codes, result, result_codes))
+        if fits_stencil(part_rules, transposed):
+            add_stencil(plan, part_rules, buffers, part, transposed, fill_for(part, source.dtype), **options)  # type: ignore[arg-type]
+        elif transposed:
+            _add_spread(plan, part_rules, buffers, part, **options)
+        else:
+            add_reduce(plan, part_rules, buffers, part, fill_for(part, source.dtype), **options)  # type: ignore[arg-type]
+        source, source_codes = result, result_codes
+
+
+def add_winners(plan: Plan, rules: Sequence[Rule], lengths: Sequence[int], codes: Buffer, source: Buffer | None, target: Buffer) -> None:
+    """Fills `target` with the source's value at each winner or, with no source, its index."""
+    facts = tuple(
+        None if rule == SAME else (length, Divisor(bins), Divisor(taps_of(rule, length, bins)))
+        for rule, length, bins in zip(rules, lengths, codes.shape, strict=True)
+    )
+    plane = [1 if rule == SAME else length for rule, length in zip(rules, lengths, strict=True)]
+    strides = source.strides if source else tuple(math.prod(plane[axis + 1 :]) * (rule != SAME) for axis, rule in enumerate(rules))
+    reach = max(math.prod(plane), *((length + 1) * (bins + 1) for rule, length, bins in zip(rules, lengths, codes.shape, strict=True) if rule.kind == "adaptive"), 0)
+    spec = WinnersSpec(512, tuple(rules))
+    arguments = (target.numel, extents_of(target.shape), codes.strides, strides, facts)
+    plan.launch(winners_kernel, ceil_div(target.numel, spec.block), 4, (codes, source, target), arguments, spec, reach=reach)

@@ -1,0 +1,1 @@
+"""What every operator stands on: registration, plans, launches and tuned configs."""

@@ -1,0 +1,155 @@
+"""From a public function to its route. A warm call is one look-up, an allocation and a launch."""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from marshal import dumps
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _dispatch_keys, _is_any_autocast_enabled, is_grad_enabled  # type: ignore[attr-defined]
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from tritonops.kernels.arithmetic import INTERPRETED
+from tritonops.runtime.op import PLAIN_TYPES, Op, cache, is_plain, is_traced, remember
+
+_INTERPRETED = bool(INTERPRETED)
+
+# Hears of each call that runs under a dispatch mode: (name, Call, tensors, result).
+watcher: ContextVar[Callable[..., None] | None] = ContextVar("watcher", default=None)
+
+
+class _Compiling:
+    """Set only while Dynamo traces one call of an accelerated model. A call that `declines` gives
+    a reason for returns None, and its caller traces torch's function instead."""
+
+    declines: Callable[..., str | None] | None = None
+
+
+compiling = _Compiling()
+
+
+class Call(NamedTuple):
+    """A checked call: the first output of `op(attrs, *tensors)`, or else `compose(*tensors)`."""
+
+    op: Op | None
+    attrs: Any = None
+    compose: Callable[..., Any] | None = None
+    route: str = "triton"
+    reason: str = ""
+
+
+class Operator:
+    """A public function. `check` and `plain` both take its tensors and then its other arguments.
+
+    check: raises on bad input, and returns the Call.
+    plain: the same function in plain torch, for devices that are not ours.
+    autocast: "fp32", "promote" or None, as torch treats the function.
+    """
+
+    def __init__(self, name: str, check: Callable[..., Call], plain: Callable[..., Any], autocast: str | None = None) -> None:
+        self.name, self.check, self.plain, self.autocast = name, check, plain, autocast
+
+
+def is_ours(tensor: Tensor) -> bool:
+    return tensor.device.type == "cuda" or (_INTERPRETED and tensor.device.type == "cpu")
+
+
+def exports_onnx() -> bool:
+    return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
+
+
+def _autocast_dtype(operator: Operator, tensors: tuple[Tensor, ...]) -> torch.dtype | None:
+    """The type that autocast would convert some of the tensors to."""
+    if operator.autocast is None or not is_ours(tensors[0]) or not torch.is_autocast_enabled(tensors[0].device.type):
+        return None
+    dtypes = [t.dtype for t in tensors if t.dtype in (torch.float16, torch.bfloat16, torch.float32)]
+    if operator.autocast == "fp32":
+        dtypes.append(torch.float32)
+    return torch.float32 if any(dtype != dtypes[0] for dtype in dtypes) else None
+
+
+def _cast(dtype: torch.dtype, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple([t.to(dtype) if t.dtype in (torch.float16, torch.bfloat16) else t for t in tensors])  # noqa: C409
+
+
+def resolve(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> Call:
+    """Checks a call and settles its route."""
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{operator.name}: expected a Tensor as input, grid, theta or flow, got {type(tensor).__name__}")
+    if (dtype := _autocast_dtype(operator, tensors)) is not None:
+        call = resolve(operator, _cast(dtype, tensors), arguments)
+        return Call(call.op, call.attrs, lambda *inputs: dispatch(operator, _cast(dtype, inputs), arguments), call.route, call.reason)
+    call = operator.check(*tensors, *arguments)
+    if call.route == "torch":
+        reason = call.reason
+    elif not is_ours(tensors[0]):
+        reason = f"a {tensors[0].device.type} tensor"
+    elif exports_onnx():
+        reason = "ONNX export"
+    else:
+        return call
+    return Call(None, None, lambda *inputs: operator.plain(*inputs, *arguments), "torch", reason)
+
+
+def perform(call: Call, *tensors: Tensor) -> Any:
+    if call.compose is not None:
+        return call.compose(*tensors)
+    assert call.op is not None
+    return call.op(call.attrs, *tensors)[0]
+
+
+def perform_watched(name: str, call: Call, tensors: tuple[Tensor, ...]) -> Any:
+    """Tells `watcher` of the call, but not of the calls that it makes in turn."""
+    watch, token = watcher.get(), watcher.set(None)
+    try:
+        result = perform(call, *tensors)
+    finally:
+        watcher.reset(token)
+    if watch is not None:
+        watch(name, call, tensors, result)
+    return result
+
+
+def dispatch(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> Any:
+    if is_dynamo_compiling():
+        call = resolve(operator, tensors, arguments)
+        trains = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        declines, compiling.declines = compiling.declines, None
+        if declines is not None and (call.route == "torch" or declines(operator.name, call.attrs, tensors, trains)):
+            return None
+        return perform(call, *tensors)
+    if is_traced():
+        return perform_watched(operator.name, resolve(operator, tensors, arguments), tensors)
+    try:
+        # marshal is quick, takes lists, and tells 2 from 2.0 and True.
+        key: Any = (operator, dumps(arguments, 2), is_grad_enabled(), _is_any_autocast_enabled(), forward_ad._current_level)
+        for t in tensors:
+            if type(t) not in PLAIN_TYPES:
+                raise ValueError
+            key += (_dispatch_keys(t).raw_repr(), t.shape, t.stride(), t.dtype, t.get_device(), t.requires_grad, t.data_ptr() & 15)
+    except (ValueError, RuntimeError):  # an argument or a tensor that has no key
+        key = None
+    if (run := cache.get(key)) is None:
+        run = _prepare(key, operator, tensors, arguments)
+    return run(*tensors)[0]
+
+
+def _prepare(key: Any, operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    if any(type(argument) is torch.Size for argument in arguments):
+        arguments = tuple(tuple(argument) if type(argument) is torch.Size else argument for argument in arguments)
+        return lambda *inputs: (dispatch(operator, inputs, arguments),)
+    call = resolve(operator, tensors, arguments)
+    if call.op is not None and call.compose is None and all(map(is_plain, tensors)):
+        run = call.op.eager(call.attrs, tensors)
+    else:
+        run = functools.partial(_perform_as_sequence, call)
+    # Calls that go to torch hold the caller's own lists, which may change.
+    return run if key is None or call.route == "torch" else remember(key, run)  # type: ignore[no-any-return]
+
+
+def _perform_as_sequence(call: Call, *tensors: Tensor) -> tuple[Any]:
+    return (perform(call, *tensors),)

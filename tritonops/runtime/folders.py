@@ -1,0 +1,34 @@
+"""Where we keep what we build and what users tune."""
+
+import atexit
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import triton
+
+
+def user_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tritonops"
+    return Path(os.environ.get("TRITONOPS_HOME") or default)
+
+
+def writable(folder: Path) -> Path:
+    """`folder`, or on a read-only home one that lasts as long as this process."""
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        folder = Path(tempfile.mkdtemp(prefix="tritonops-"))
+        owner = os.getpid()  # a forked data loader must not remove it
+        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    return folder
+
+
+@functools.cache
+def make_triton_cache_writable() -> None:
+    current = Path(triton.knobs.cache.dir)
+    if (usable := writable(current)) != current:
+        triton.knobs.cache.dir = str(usable)

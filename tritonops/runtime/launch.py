@@ -1,0 +1,205 @@
+"""One kernel launch, settled ahead of time down to the compiled binary.
+
+We state each argument's type and alignment ourselves. Triton's own rule specialises on every size
+that happens to be 1 or a multiple of 16, which would compile anew for most new shapes.
+"""
+
+import functools
+import hashlib
+import importlib
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, is_dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from tritonops.kernels.arithmetic import INTERPRETED
+from tritonops.runtime.buffers import VECTOR_BYTES, Buffer
+from tritonops.runtime.folders import make_triton_cache_writable
+
+# Offsets are 32-bit below this, which leaves them room for halos and masked lanes.
+WIDE_FROM = 2**30
+
+_TYPES = {
+    torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64",
+    torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64",
+}  # fmt: skip
+
+Step = Callable[[int, Sequence[Any]], None]  # takes a stream and the plan's addresses
+
+
+@dataclass(frozen=True)
+class Static:
+    """An argument that is compiled in."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Multiple:
+    """An integer that the compiler may take to be a multiple of `of`."""
+
+    value: int
+    of: int
+
+
+@dataclass(frozen=True)
+class Divisor:
+    """An integer to divide by; `kernels.indexing.divide` reads it."""
+
+    value: int
+
+
+@dataclass(frozen=True)
+class Bits:
+    """Any element, as a 64-bit integer."""
+
+    value: int
+
+
+def strides_for(buffer: Buffer | None, width: int) -> tuple[Any, ...] | None:
+    """Strides with the hints that make `width` elements of a row one access, where they hold."""
+    if buffer is None:
+        return None
+    if buffer.vector < min(width, VECTOR_BYTES // buffer.dtype.itemsize):
+        return buffer.strides
+    of = min(width, buffer.vector)
+    return (*(Multiple(stride * (size > 1), of) for size, stride in zip(buffer.shape[:-1], buffer.strides, strict=False)), Static(1))
+
+
+class _Traced:
+    """A spec as Triton's tracer needs it: every part is a constexpr, with a short stable name."""
+
+    def __init__(self, spec: Any) -> None:
+        self._name = type(spec).__name__ + hashlib.sha256(repr(spec).encode()).hexdigest()[:32]
+        vars(self).update((field, tl.constexpr(_traced(value))) for field, value in vars(spec).items())
+
+    def __repr__(self) -> str:
+        return self._name
+
+
+def _traced(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(tl.constexpr(_traced(item)) for item in value)
+    return _Traced(value) if is_dataclass(value) else value
+
+
+class Source(NamedTuple):
+    """All that decides a kernel's binary. It pickles, so that other processes can compile it."""
+
+    module: str
+    name: str
+    types: tuple[Any, ...]
+    constants: tuple[tuple[tuple[int, ...], Any], ...]
+    divisibility: tuple[tuple[tuple[int, ...], int], ...]
+    num_warps: int
+
+    def compile(self, capability: int) -> CompiledKernel:
+        make_triton_cache_writable()
+        kernel = getattr(importlib.import_module(self.module), self.name)
+        signature = dict(zip(kernel.arg_names, self.types, strict=True))
+        attrs = {path: [["tt.divisibility", of]] for path, of in self.divisibility}
+        source = ASTSource(kernel, signature, {path: _traced(value) for path, value in self.constants}, attrs)
+        return triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": self.num_warps, "num_stages": 1})
+
+
+def capability_of(device: int) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+@functools.cache  # unbounded, since a CUDA graph may still hold an old kernel
+def _loaded(source: Source, device: int) -> tuple[Callable[..., None], CompiledKernel]:
+    kernel = source.compile(capability_of(device))
+    with torch.cuda.device(device):
+        return kernel.run, kernel
+
+
+class Launch:
+    """`kernel(*buffers, *arguments, spec)` on `programs` programs."""
+
+    def __init__(
+        self,
+        kernel: Any,
+        programs: int,
+        num_warps: int,
+        buffers: Sequence[Buffer | None],
+        arguments: tuple[Any, ...],
+        spec: Any,
+        reach: int = 0,  # the largest number that the kernel computes, where it passes the offsets
+    ) -> None:
+        self.kernel, self.programs, self.buffers, self.spec = kernel, programs, buffers, spec
+        present = [buffer for buffer in buffers if buffer is not None]
+        self._integer = "i64" if max(reach, *(buffer.span for buffer in present)) >= WIDE_FROM else "i32"
+        self._real = "fp64" if any(buffer.dtype == torch.float64 for buffer in present) else "fp32"
+        self._constants: list[tuple[tuple[int, ...], Any]] = []
+        self._divisibility: list[tuple[tuple[int, ...], int]] = []
+        types, values = self._describe((*buffers, *arguments, Static(spec)), ())
+        self._types, self._values = types[len(buffers) :], values[len(buffers) :]
+        function = kernel.fn
+        self.source = Source(
+            function.__module__, function.__name__, types, tuple(self._constants), tuple(self._divisibility), num_warps
+        )
+
+    def _describe(self, argument: Any, path: tuple[int, ...]) -> tuple[Any, Any]:
+        """(Triton's type, the value to pass)."""
+        match argument:
+            case int():
+                return self._integer, argument
+            case Buffer():
+                if argument.aligned:
+                    self._divisibility.append((path, VECTOR_BYTES))
+                return "*" + _TYPES[argument.dtype], None
+            case tuple():
+                parts = [self._describe(part, (*path, i)) for i, part in enumerate(argument)]
+                return tuple(part[0] for part in parts), tuple(part[1] for part in parts)
+            case Multiple(value, of):
+                assert value % of == 0
+                self._divisibility.append((path, of))
+                return self._integer, value
+            case Divisor(value):
+                shift = (value - 1).bit_length()
+                multiplier = -(-(1 << (31 + shift)) // value) - (1 << 32)  # as an int32's bits
+                return (self._integer,) * 3, (value, multiplier, shift)
+            case Bits(value):
+                return "i64", value
+            case float():
+                return self._real, argument
+        value = argument.value if isinstance(argument, Static) else argument
+        self._constants.append((path, value))
+        return "constexpr", value
+
+    def bind(self, device: int) -> Step:
+        if INTERPRETED:
+            return self._interpret
+        launch, kernel = _loaded(self.source, device)
+        programs, values = self.programs, self._values
+        function, metadata = kernel.function, kernel.packed_metadata
+        pick = operator.itemgetter(*(-1 if buffer is None else buffer.slot for buffer in self.buffers))
+
+        def step(stream: int, addresses: Sequence[Any]) -> None:
+            # What CompiledKernel[grid] ends in, less its profiler hooks and per-call look-ups.
+            launch(programs, 1, 1, stream, function, metadata, None, None, None, *pick(addresses), *values)
+
+        return step
+
+    def _interpret(self, _stream: int, tensors: Sequence[Any]) -> None:
+        import numpy as np
+        from triton.runtime.interpreter import TensorHandle
+
+        def typed(kind: Any, value: Any) -> Any:
+            if isinstance(kind, tuple):
+                return tuple(map(typed, kind, value))
+            if kind == "constexpr":
+                return tl.constexpr(value) if isinstance(value, int) else value
+            dtype = tl.str_to_ty(kind, None)
+            return tl.tensor(TensorHandle(np.array([value], f"{kind[0]}{dtype.itemsize}"), dtype), dtype)
+
+        pointers = [buffer and tensors[buffer.slot].detach().view(buffer.dtype) for buffer in self.buffers]
+        with np.errstate(all="ignore"):
+            self.kernel[(self.programs,)](*pointers, *typed(self._types, self._values)[:-1], self.spec)

@@ -1,0 +1,118 @@
+"""A plan is all that one call does, decided from shapes alone: its allocations and its launches."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import triton
+from torch import Tensor
+
+from tritonops.kernels.arithmetic import INTERPRETED
+from tritonops.runtime import tables
+from tritonops.runtime.buffers import Buffer, Layout, dense_strides
+from tritonops.runtime.launch import Launch, Step
+
+
+class Bindable(Protocol):
+    def bind(self, device: int) -> Step: ...
+
+
+class Choice(NamedTuple):
+    """One decision of a plan that a sweep can tune."""
+
+    key: tables.Key
+    configs: Sequence[triton.Config]
+    fits: Callable[[triton.Config], bool]
+    chosen: triton.Config
+
+
+def allocator(device: torch.device) -> Callable[..., Tensor]:
+    """(shape, strides, dtype) -> an uninitialised tensor on the current device."""
+    if INTERPRETED:
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    # Inductor's allocation call, which skips the dispatcher.
+    return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined,no-any-return]
+
+
+def poisoning_allocator(device: torch.device) -> Callable[..., Tensor]:
+    """Fills with NaN, or an unlikely integer, so that a check sees what a kernel left unwritten."""
+
+    def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return tensor.fill_(torch.nan if dtype.is_floating_point else 101)
+
+    return empty
+
+
+class Plan:
+    def __init__(self, inputs: Sequence[Buffer], results: Sequence[Layout], tuned: Mapping[tables.Key, Any]) -> None:
+        self.inputs = tuple(inputs)
+        self.steps: list[Bindable] = []
+        self.choices: list[Choice] = []
+        self._tuned = tuned
+        self._allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
+        self._zeroed: list[int] = []
+        self.outputs = tuple(self.empty(*result) for result in results)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Buffer:
+        allocation = tuple(shape), dense_strides(shape, channels_last), dtype
+        self._allocations.append(allocation)
+        return Buffer(len(self.inputs) + len(self._allocations) - 1, *allocation)
+
+    def zero(self, buffer: Buffer) -> Buffer:
+        """Has `buffer` cleared before the first launch."""
+        self._zeroed.append(buffer.slot)
+        return buffer
+
+    def choose(
+        self,
+        kernel: str,
+        shape_class: str,
+        configs: Sequence[triton.Config],
+        default: triton.Config,
+        fits: Callable[[triton.Config], bool] = lambda _: True,
+    ) -> triton.Config:
+        """The tuned config for this class of shapes if it suits this call, or else `default`."""
+        key = kernel, shape_class
+        chosen = default
+        if (entry := self._tuned.get(key)) is not None:
+            chosen = next((config for config in configs if tables.entry_of(config) == entry and fits(config)), default)
+        self.choices.append(Choice(key, configs, fits, chosen))
+        return chosen
+
+    def launch(self, kernel: Any, programs: int, num_warps: int, *arguments: Any, reach: int = 0) -> None:
+        """`arguments` are a Launch's buffers, run-time arguments and spec."""
+        if programs:
+            self.steps.append(Launch(kernel, programs, num_warps, *arguments, reach=reach))  # type: ignore[misc]
+
+    def bind(self, device: torch.device, empty: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
+        """Compiles the plan into a function from its inputs to its outputs."""
+        index, allocations, zeroed = device.index, self._allocations, self._zeroed
+        steps = [step.bind(index) for step in self.steps]
+        outputs = slice(len(self.inputs), len(self.inputs) + len(self.outputs))
+        on_gpu = not INTERPRETED
+
+        def run(*inputs: Tensor) -> list[Tensor]:
+            if on_gpu and torch._C._cuda_getDevice() != index:
+                with torch.cuda.device(index):
+                    return run(*inputs)
+            tensors = [*inputs]
+            for allocation in allocations:
+                tensors.append(empty(*allocation))
+            for slot in zeroed:
+                tensors[slot].zero_()
+            if on_gpu:
+                stream, addresses = torch._C._cuda_getCurrentRawStream(index), [*map(Tensor.data_ptr, tensors), None]
+            else:
+                stream, addresses = 0, tensors  # type: ignore[assignment]
+            for step in steps:
+                step(stream, addresses)
+            return tensors[outputs]
+
+        return run
+
+
+@functools.cache
+def config(num_warps: int = 4, **sizes: int) -> triton.Config:
+    return triton.Config(sizes, num_warps=num_warps)
