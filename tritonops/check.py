@@ -68,7 +68,12 @@ def check() -> bool:
     grids = [lambda t, f=f: f(t, (2, 1, 5, 7), False) for f in (tritonops.affine_grid, torch.nn.functional.affine_grid)]
     jobs = [("affine_grid", "fp32", grids[0], grids[1], [theta])]
     for name, rank, arguments in _CASES:
-        workload = {"op": name, "shape": [2, 8, *_SIZES[rank]], "args": arguments, "grid": {"kind": "random", "size": [6, 5]}}
+        workload = {
+            "op": name,
+            "shape": [2, 8, *_SIZES[rank]],
+            "args": arguments,
+            "grid": {"kind": "random", "size": [6, 5]},
+        }
         for variant in ("fp32-nchw", "bf16-nhwc") if rank == 2 else ("fp32-nchw",):
             row = Row("check", workload, variant, "train")
             jobs.append((name, variant, row.ours(), peers.eager(row), row.inputs(device)))
@@ -79,7 +84,9 @@ def check() -> bool:
         lines.append((name, variant, route, *errors, "ok" if right else "FAILED"))
     print(tabulate(lines, ("op", "input", "route", "forward error", "backward error", ""), floatfmt=".1e"))
     if device == "cpu":
-        print("No GPU: the kernels ran in Triton's interpreter. Not run: compiled kernels, and cuDNN's LRN and padding.")
+        print(
+            "No GPU: the kernels ran in Triton's interpreter. Not run: compiled kernels, and cuDNN's LRN and padding."
+        )
     failed = sum(line[-1] != "ok" for line in lines)
     print(f"{failed} of {len(lines)} checks FAILED" if failed else f"All {len(lines)} checks passed.")
     return not failed

@@ -23,47 +23,104 @@ __all__ = [
 ]  # fmt: skip
 
 
-def max_pool1d(input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, dilation: Ints = 1, ceil_mode: bool = False, return_indices: bool = False) -> Any:
+def max_pool1d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
     """As `torch.nn.functional.max_pool1d`."""
     return dispatch(pooling.MAX_POOL[0], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices))
 
 
-def max_pool2d(input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, dilation: Ints = 1, ceil_mode: bool = False, return_indices: bool = False) -> Any:
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
     """As `torch.nn.functional.max_pool2d`."""
     return dispatch(pooling.MAX_POOL[1], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices))
 
 
-def max_pool3d(input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, dilation: Ints = 1, ceil_mode: bool = False, return_indices: bool = False) -> Any:
+def max_pool3d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
     """As `torch.nn.functional.max_pool3d`."""
     return dispatch(pooling.MAX_POOL[2], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices))
 
 
-def avg_pool1d(input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, ceil_mode: bool = False, count_include_pad: bool = True) -> Tensor:
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
     """As `torch.nn.functional.avg_pool1d`."""
     return dispatch(pooling.AVG_POOL[0], (input,), (kernel_size, stride, padding, ceil_mode, count_include_pad))
 
 
-def avg_pool2d(input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None) -> Tensor:
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
     """As `torch.nn.functional.avg_pool2d`."""
-    return dispatch(pooling.AVG_POOL[1], (input,), (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override))
+    return dispatch(
+        pooling.AVG_POOL[1], (input,), (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+    )
 
 
-def avg_pool3d(input: Tensor, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None) -> Tensor:
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
     """As `torch.nn.functional.avg_pool3d`."""
-    return dispatch(pooling.AVG_POOL[2], (input,), (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override))
+    return dispatch(
+        pooling.AVG_POOL[2], (input,), (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+    )
 
 
-def lp_pool1d(input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False) -> Tensor:
+def lp_pool1d(
+    input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
+) -> Tensor:
     """As `torch.nn.functional.lp_pool1d`."""
     return dispatch(pooling.LP_POOL[0], (input,), (norm_type, kernel_size, stride, ceil_mode))
 
 
-def lp_pool2d(input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False) -> Tensor:
+def lp_pool2d(
+    input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
+) -> Tensor:
     """As `torch.nn.functional.lp_pool2d`."""
     return dispatch(pooling.LP_POOL[1], (input,), (norm_type, kernel_size, stride, ceil_mode))
 
 
-def lp_pool3d(input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False) -> Tensor:
+def lp_pool3d(
+    input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
+) -> Tensor:
     """As `torch.nn.functional.lp_pool3d`."""
     return dispatch(pooling.LP_POOL[2], (input,), (norm_type, kernel_size, stride, ceil_mode))
 
@@ -98,7 +155,19 @@ def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: 
     return dispatch(pooling.ADAPTIVE_MAX_POOL[2], (input,), (output_size, return_indices))
 
 
-def pool(input: Tensor, kind: str, kernel_size: Ints | None = None, stride: Ints | None = None, padding: Ints | Sequence[Ints] | str = 0, *, dilation: Ints = 1, convention: str = "valid", count_include_pad: bool = True, p: float = 2, signed: bool = False) -> Tensor:
+def pool(
+    input: Tensor,
+    kind: str,
+    kernel_size: Ints | None = None,
+    stride: Ints | None = None,
+    padding: Ints | Sequence[Ints] | str = 0,
+    *,
+    dilation: Ints = 1,
+    convention: str = "valid",
+    count_include_pad: bool = True,
+    p: float = 2,
+    signed: bool = False,
+) -> Tensor:
     """Pools `(N, C, *spatial)` over 1 to 3 axes.
 
     kind: "max", "avg", "sum" or "lp".
@@ -111,7 +180,15 @@ def pool(input: Tensor, kind: str, kernel_size: Ints | None = None, stride: Ints
     return dispatch(pooling.POOL_LP if kind == "lp" else pooling.POOL, (input,), arguments)
 
 
-def interpolate(input: Tensor, size: Ints | None = None, scale_factor: float | Sequence[float] | None = None, mode: str = "nearest", align_corners: bool | None = None, recompute_scale_factor: bool | None = None, antialias: bool = False) -> Tensor:
+def interpolate(
+    input: Tensor,
+    size: Ints | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
     """As `torch.nn.functional.interpolate`. Modes other than nearest, nearest-exact and area go to torch."""
     operator = nearest.INTERPOLATE_NEAREST if mode in ("nearest", "nearest-exact") else nearest.INTERPOLATE
     return dispatch(operator, (input,), (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias))
@@ -129,11 +206,16 @@ def downscale(input: Tensor, scale: int = 2, mode: str = "sum") -> Tensor:
 
 def _corners(align_corners: bool | None) -> bool:
     if align_corners is None and not torch.compiler.is_compiling():
-        warnings.warn("Default grid_sample and affine_grid behavior is align_corners=False; pass it to silence this.", stacklevel=3)
+        warnings.warn(
+            "Default grid_sample and affine_grid behavior is align_corners=False; pass it to silence this.",
+            stacklevel=3,
+        )
     return bool(align_corners)
 
 
-def grid_sample(input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None) -> Tensor:
+def grid_sample(
+    input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
+) -> Tensor:
     """As `torch.nn.functional.grid_sample`. fp16 and bf16 data may also come with an fp32 grid."""
     return dispatch(sampling.GRID_SAMPLE, (input, grid), (mode, padding_mode, _corners(align_corners)))
 
@@ -143,7 +225,14 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     return dispatch(sampling.AFFINE_GRID, (theta,), (size, _corners(align_corners)))
 
 
-def spatial_transformer(input: Tensor, theta: Tensor, size: Ints | None = None, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = False) -> Tensor:
+def spatial_transformer(
+    input: Tensor,
+    theta: Tensor,
+    size: Ints | None = None,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool = False,
+) -> Tensor:
     """`grid_sample` on `affine_grid(theta)`, with no grid stored.
 
     theta: (N, 2, 3), (N, 6), (N, 3, 4) or (N, 12).
@@ -157,7 +246,9 @@ def warp(input: Tensor, flow: Tensor, mode: str = "bilinear", padding_mode: str 
     return dispatch(sampling.WARP, (input, flow), (mode, padding_mode))
 
 
-def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, backend: str | None = None) -> Tensor:
+def local_response_norm(
+    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, backend: str | None = None
+) -> Tensor:
     """As `torch.nn.functional.local_response_norm`. `backend` is None, "cudnn" or "triton"."""
     return dispatch(lrn.LOCAL_RESPONSE_NORM, (input,), (size, alpha, beta, k, backend, torch._C._get_cudnn_enabled()))
 

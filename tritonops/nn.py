@@ -99,7 +99,9 @@ class UpsamplingNearest2d(_Calls, nn.UpsamplingNearest2d):
 class LocalResponseNorm(_Calls, nn.LocalResponseNorm):
     function, keywords = "local_response_norm", ("size", "alpha", "beta", "k", "backend")
 
-    def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, backend: str | None = None) -> None:
+    def __init__(
+        self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, backend: str | None = None
+    ) -> None:
         super().__init__(size, alpha, beta, k)
         self.backend = backend
 
@@ -188,9 +190,31 @@ class _Own(_Calls):
 
 class Pool(_Own):
     function = "pool"
-    keywords = ("kind", "kernel_size", "stride", "padding", "dilation", "convention", "count_include_pad", "p", "signed")
+    keywords = (
+        "kind",
+        "kernel_size",
+        "stride",
+        "padding",
+        "dilation",
+        "convention",
+        "count_include_pad",
+        "p",
+        "signed",
+    )
 
-    def __init__(self, kind: str, kernel_size: Ints | None = None, stride: Ints | None = None, padding: Ints | Sequence[Ints] | str = 0, *, dilation: Ints = 1, convention: str = "valid", count_include_pad: bool = True, p: float = 2, signed: bool = False) -> None:
+    def __init__(
+        self,
+        kind: str,
+        kernel_size: Ints | None = None,
+        stride: Ints | None = None,
+        padding: Ints | Sequence[Ints] | str = 0,
+        *,
+        dilation: Ints = 1,
+        convention: str = "valid",
+        count_include_pad: bool = True,
+        p: float = 2,
+        signed: bool = False,
+    ) -> None:
         super().__init__(kind, kernel_size, stride, padding, dilation, convention, count_include_pad, p, signed)
 
 
@@ -211,7 +235,9 @@ class Downscale(_Own):
 class SpatialTransformer(_Own):
     function, keywords = "spatial_transformer", ("size", "mode", "padding_mode", "align_corners")
 
-    def __init__(self, size: Ints | None = None, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = False) -> None:
+    def __init__(
+        self, size: Ints | None = None, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = False
+    ) -> None:
         super().__init__(size, mode, padding_mode, align_corners)
 
     def forward(self, input: Tensor, theta: Tensor) -> Any:  # type: ignore[override]

@@ -46,7 +46,16 @@ def explain(model: nn.Module, *inputs: Any, **keywords: Any) -> Explanation:
         result = result[0] if isinstance(result, tuple) else result
         why = call.reason or ("cuDNN serves this call" if call.route == "cudnn" else "we have a kernel for it")
         left = None if call.route == "torch" else why_inductor(name, call.attrs, tensors, result.requires_grad)
-        rows.append(Row(name, _describe(tensors[0]), _describe(result), call.route, why, f"Inductor: {left}" if left else call.route))
+        rows.append(
+            Row(
+                name,
+                _describe(tensors[0]),
+                _describe(result),
+                call.route,
+                why,
+                f"Inductor: {left}" if left else call.route,
+            )
+        )
 
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     devices = {t.device for t in (*model.parameters(), *inputs) if isinstance(t, Tensor) and t.is_cuda}

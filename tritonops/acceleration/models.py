@@ -48,7 +48,12 @@ def _holds_function(module: nn.Module) -> bool:
 def _may_call_us(module: nn.Module) -> bool:
     """torch's other layers run inside their parent's scope, and are spared the wrapper."""
     kind = type(module)
-    return not kind.__module__.startswith("torch.") or kind is nn.Sequential or hasattr(tritonops.nn, kind.__name__) and kind is not nn.Module
+    return (
+        not kind.__module__.startswith("torch.")
+        or kind is nn.Sequential
+        or hasattr(tritonops.nn, kind.__name__)
+        and kind is not nn.Module
+    )
 
 
 def _check(model: object) -> None:

@@ -15,7 +15,9 @@ from tritonops.runtime.dispatch import Call, compiling, dispatch, exports_onnx, 
 from tritonops.runtime.op import PLAIN_TYPES, is_traced
 
 
-def _grid_sample(input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None) -> Any:
+def _grid_sample(
+    input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
+) -> Any:
     return dispatch(sampling.GRID_SAMPLE_AS_TORCH, (input, grid), (mode, padding_mode, bool(align_corners)))
 
 

@@ -30,7 +30,9 @@ _thread = _Thread()
 def _route_once(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What the call does in turn is not the model's own code."""
     # A compiler at work below us calls these functions too.
-    in_compiler = is_traced() and torch._guards.TracingContext.try_get() is not None and not torch.compiler.is_exporting()
+    in_compiler = (
+        is_traced() and torch._guards.TracingContext.try_get() is not None and not torch.compiler.is_exporting()
+    )
     if not _thread.routes or in_compiler:
         return theirs(*args, **kwargs)
     _thread.routes = False
@@ -113,7 +115,11 @@ class _Mode(TorchFunctionMode):
         kwargs = kwargs or {}
         if func not in ROUTES:
             return func(*args, **kwargs)
-        return route_compiled(func, args, kwargs) if torch.compiler.is_dynamo_compiling() else _route_once(func, args, kwargs)
+        return (
+            route_compiled(func, args, kwargs)
+            if torch.compiler.is_dynamo_compiling()
+            else _route_once(func, args, kwargs)
+        )
 
 
 def run_in_scope(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -133,12 +133,29 @@ def measure(rows: Sequence[Row], providers: Sequence[str], workers: int) -> Iter
         pools = [ProcessPoolExecutor(1, context, _start_worker) for _ in range(min(workers, len(rows)))]
         for pool in pools:
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-        preparing = [pools[number % len(pools)].submit(_prepare, number, row, providers) for number, row in enumerate(rows)]
+        preparing = [
+            pools[number % len(pools)].submit(_prepare, number, row, providers) for number, row in enumerate(rows)
+        ]
         for future in tqdm(as_completed(preparing), "compiling and checking", len(rows), mininterval=1):
             future.result()
         rate, measured_on = copy_rate(), stamp()
         for number, row in enumerate(tqdm(rows, "timing", mininterval=1)):
             floor_bytes = row.floor_bytes()
-            record = {"suite": row.suite, "name": row.workload["name"], "family": row.family, "variant": row.variant, "mode": row.mode}
-            record |= {"series": row.workload.get("series"), "at": row.workload.get("at"), "bytes": floor_bytes, "floor": round(floor_bytes / rate, 1)}
-            yield record | pools[number % len(pools)].submit(_time, number, row, providers, floor_bytes).result() | {"measured_on": measured_on}
+            record = {
+                "suite": row.suite,
+                "name": row.workload["name"],
+                "family": row.family,
+                "variant": row.variant,
+                "mode": row.mode,
+            }
+            record |= {
+                "series": row.workload.get("series"),
+                "at": row.workload.get("at"),
+                "bytes": floor_bytes,
+                "floor": round(floor_bytes / rate, 1),
+            }
+            yield (
+                record
+                | pools[number % len(pools)].submit(_time, number, row, providers, floor_bytes).result()
+                | {"measured_on": measured_on}
+            )

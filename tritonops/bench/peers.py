@@ -60,7 +60,11 @@ class _Bare(torch.autograd.Function):
 
 
 def _empty(shape: Any, like: Tensor) -> Tensor:
-    return like.new_empty((shape[0], *shape[2:], shape[1])).movedim(-1, 1) if is_channels_last(like) else like.new_empty(shape)
+    return (
+        like.new_empty((shape[0], *shape[2:], shape[1])).movedim(-1, 1)
+        if is_channels_last(like)
+        else like.new_empty(shape)
+    )
 
 
 def _through_bridge(call: Any) -> Callable[..., None]:
@@ -89,10 +93,26 @@ def _pooling(row: Row, x: Tensor, y: Tensor) -> tuple[Callable[..., None], Calla
     sizes = (arguments["kernel_size"], arguments.get("padding", 0), arguments.get("stride") or arguments["kernel_size"])
     mode = 0 if "max" in row.op else 1 if arguments.get("count_include_pad", True) else 2
     pooling, described = _create("PoolingDescriptor"), [_create("TensorDescriptor") for _ in range(2)]
-    _call("cudnnSetPoolingNdDescriptor", pooling, mode, 1, rank, *(int_array([size] * rank if isinstance(size, int) else size) for size in sizes))
+    _call(
+        "cudnnSetPoolingNdDescriptor",
+        pooling,
+        mode,
+        1,
+        rank,
+        *(int_array([size] * rank if isinstance(size, int) else size) for size in sizes),
+    )
     for descriptor, tensor in zip(described, (x, y), strict=True):
-        _call("cudnnSetTensorNdDescriptor", descriptor, DATA_TYPES[x.dtype], rank + 2, int_array(tensor.shape), int_array(tensor.stride()))
-    one, zero = (ctypes.byref((ctypes.c_double if x.dtype == torch.float64 else ctypes.c_float)(value)) for value in (1, 0))
+        _call(
+            "cudnnSetTensorNdDescriptor",
+            descriptor,
+            DATA_TYPES[x.dtype],
+            rank + 2,
+            int_array(tensor.shape),
+            int_array(tensor.stride()),
+        )
+    one, zero = (
+        ctypes.byref((ctypes.c_double if x.dtype == torch.float64 else ctypes.c_float)(value)) for value in (1, 0)
+    )
 
     def launch(name: str, *operands: tuple[int, Tensor]) -> None:
         flat = [part for side, tensor in operands for part in (described[side], ctypes.c_void_p(tensor.data_ptr()))]
@@ -107,7 +127,14 @@ def _pooling(row: Row, x: Tensor, y: Tensor) -> tuple[Callable[..., None], Calla
 
 def cudnn(row: Row) -> Callable[..., Any] | None:
     """cuDNN called directly: planar LRN and padding, and 2-D and 3-D pooling."""
-    if "sliced" in row.variant or row.op not in ("local_response_norm", "pad", "max_pool2d", "max_pool3d", "avg_pool2d", "avg_pool3d"):
+    if "sliced" in row.variant or row.op not in (
+        "local_response_norm",
+        "pad",
+        "max_pool2d",
+        "max_pool3d",
+        "avg_pool2d",
+        "avg_pool3d",
+    ):
         return None
     (x,), arguments = row.inputs("cuda"), row.arguments
     y = _empty(eager(row)(x.detach().to("meta")).shape, x)
@@ -116,7 +143,9 @@ def cudnn(row: Row) -> Callable[..., Any] | None:
         if is_channels_last(x) or lrn_refusal(x, *norm):
             return None
         flat = buffers_of([x.flatten(2)] * 4)
-        forward, backward = (_through_bridge(LrnCall(buffers, *norm)) for buffers in ((flat[0], None, None, flat[1]), flat))
+        forward, backward = (
+            _through_bridge(LrnCall(buffers, *norm)) for buffers in ((flat[0], None, None, flat[1]), flat)
+        )
     elif row.op == "pad":
         if is_channels_last(x) or arguments.keys() != {"pad"} or pad_refusal(x, y.shape):
             return None
@@ -125,7 +154,9 @@ def cudnn(row: Row) -> Callable[..., Any] | None:
         forward = _through_bridge(PadCall(buffers[0], buffers[1], before))
         backward = _through_bridge(PadCall(buffers[2], buffers[3], [-amount for amount in before]))
     else:
-        floored = eager(row._replace(workload=row.workload | {"args": arguments | {"ceil_mode": False}}))(x.detach().to("meta"))
+        floored = eager(row._replace(workload=row.workload | {"args": arguments | {"ceil_mode": False}}))(
+            x.detach().to("meta")
+        )
         if floored.shape != y.shape or arguments.keys() & {"dilation", "divisor_override", "return_indices"}:
             return None
         forward, backward = _pooling(row, x, y)

@@ -16,11 +16,17 @@ from triton.testing import Benchmark, perf_report
 from tritonops.bench.measure import PEERS
 
 mpl.use("Agg")
-import matplotlib.pyplot as plt  # noqa: E402
+import matplotlib.pyplot as plt
 
 plt.rcParams["text.parse_math"] = False  # a workload's name is only text
 
-_STYLES = {"tritonops": ("tab:red", "-"), "eager": ("tab:blue", "-"), "compile": ("tab:green", "-"), "cudnn": ("tab:orange", "-"), "floor": ("black", "--")}
+_STYLES = {
+    "tritonops": ("tab:red", "-"),
+    "eager": ("tab:blue", "-"),
+    "compile": ("tab:green", "-"),
+    "cudnn": ("tab:orange", "-"),
+    "floor": ("black", "--"),
+}
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
@@ -31,7 +37,11 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 def with_speedups(table: pd.DataFrame) -> pd.DataFrame:
     peers = [peer for peer in PEERS if peer in table]
     best = table[peers].min(axis=1) if peers else np.nan
-    return table.assign(over_best_peer=best / table["tritonops"], over_eager=table.get("eager", np.nan) / table["tritonops"], over_floor=table["tritonops"] / table["floor"])
+    return table.assign(
+        over_best_peer=best / table["tritonops"],
+        over_eager=table.get("eager", np.nan) / table["tritonops"],
+        over_floor=table["tritonops"] / table["floor"],
+    )
 
 
 def _geometric_mean(values: pd.Series) -> float:
@@ -64,7 +74,19 @@ def _save(figure: Any, folder: Path, name: str, title: str) -> None:
 def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: bool, folder: Path, name: str) -> None:
     lines = [line for line in _STYLES if line in table and table[line].notna().any()]
     unit = "GB/s" if bandwidth else "microseconds"
-    benchmark = Benchmark(["row"], list(range(len(table))), "line", lines, lines, name, {}, x_name, unit, y_log=not bandwidth, styles=[_STYLES[line] for line in lines])
+    benchmark = Benchmark(
+        ["row"],
+        list(range(len(table))),
+        "line",
+        lines,
+        lines,
+        name,
+        {},
+        x_name,
+        unit,
+        y_log=not bandwidth,
+        styles=[_STYLES[line] for line in lines],
+    )
 
     @perf_report(benchmark)  # type: ignore[untyped-decorator]
     def look_up(row: int, line: str) -> float:
@@ -91,8 +113,12 @@ def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: 
 def _plot_summary(table: pd.DataFrame, folder: Path, suite: str) -> None:
     means = summary(table)
     figure, panels = plt.subplots(1, 2, figsize=(10, 3.6))
-    for axes, column, title in zip(panels, ("over_best_peer", "over_eager"), ("the best peer, row by row", "torch eager"), strict=True):
-        means.pivot_table(column, "family", "mode", sort=False, dropna=False).plot.bar(ax=axes, rot=0, xlabel="", ylabel="speed-up, geometric mean")
+    for axes, column, title in zip(
+        panels, ("over_best_peer", "over_eager"), ("the best peer, row by row", "torch eager"), strict=True
+    ):
+        means.pivot_table(column, "family", "mode", sort=False, dropna=False).plot.bar(
+            ax=axes, rot=0, xlabel="", ylabel="speed-up, geometric mean"
+        )
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_title(f"over {title}", fontsize=10)
         axes.margins(y=0.12)
@@ -105,11 +131,20 @@ def plot_results(table: pd.DataFrame, folder: Path) -> None:
     """Per family, time against the floor; per series, time and GB/s; per file, a summary."""
     in_series = table["series"].notna()
     for (suite, family, mode), rows in table[~in_series].groupby(["suite", "family", "mode"]):
-        _plot(rows, "", list(rows["name"].astype(str) + " " + rows["variant"]), False, folder, f"{suite} {family} {mode}")
+        _plot(
+            rows, "", list(rows["name"].astype(str) + " " + rows["variant"]), False, folder, f"{suite} {family} {mode}"
+        )
     for (family, series, variant, mode), rows in table[in_series].groupby(["family", "series", "variant", "mode"]):
         for bandwidth in (False, True):
             name = f"{family} by {series}, {variant} {mode}, {'bandwidth' if bandwidth else 'time'}"
-            _plot(rows, str(series), [f"{at:g}" if isinstance(at, float) else str(at) for at in rows["at"]], bandwidth, folder, name)
+            _plot(
+                rows,
+                str(series),
+                [f"{at:g}" if isinstance(at, float) else str(at) for at in rows["at"]],
+                bandwidth,
+                folder,
+                name,
+            )
     if "eager" in table:
         for suite, rows in table[~in_series].groupby("suite"):
             _plot_summary(rows, folder, str(suite))
@@ -121,7 +156,12 @@ def plot_landscape(trials: pd.DataFrame, folder: Path, measured_on: str) -> None
         position, names = pd.factorize(rows["shape_class"])
         slowdown = rows["microseconds"] / rows.groupby("shape_class")["microseconds"].transform("min")
         figure, axes = plt.subplots(figsize=(10, 1.6 + 0.16 * len(names)))
-        marks = {"config": (rows["verdict"] != "wrong", "|", "grey"), "default": (rows["default"], "o", "tab:blue"), "chosen": (rows["verdict"] == "chosen", ".", "tab:red"), "wrong": (rows["verdict"] == "wrong", "x", "black")}
+        marks = {
+            "config": (rows["verdict"] != "wrong", "|", "grey"),
+            "default": (rows["default"], "o", "tab:blue"),
+            "chosen": (rows["verdict"] == "chosen", ".", "tab:red"),
+            "wrong": (rows["verdict"] == "wrong", "x", "black"),
+        }
         for label, (shown, marker, colour) in marks.items():
             axes.scatter(slowdown[shown].clip(upper=3), position[shown], marker=marker, color=colour, label=label)
         axes.set_yticks(range(len(names)), names, fontsize=7)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from joblib import Parallel, delayed
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -38,7 +39,9 @@ class Trial(NamedTuple):
 
 
 def _compile(source: Source, capability: int) -> None:
-    source.compile(capability)  # into Triton's disk cache, where the sweep finds it
+    """Into Triton's disk cache, where the sweep finds it. Triton 3.6 also compiles a launcher."""
+    kernel = source.compile(capability)
+    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
 def _agrees(results: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
@@ -56,7 +59,9 @@ def _agrees(results: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
 
 def _twin(tensor: Tensor) -> Tensor:
     """A copy with the same strides and alignment."""
-    return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[no-any-return,call-overload]
+    return tensor.new_empty(0).set_(
+        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )  # type: ignore[no-any-return,call-overload]
 
 
 class Sweep:
@@ -93,21 +98,38 @@ class Sweep:
 
     def settle(self, call: Recorded, deadline: float = float("inf")) -> None:
         """Tunes the call's choices in turn. Plans allocate their own outputs, so the caller's stay untouched."""
-        while time.monotonic() < deadline and (choice := next((c for c in self._plan(call).choices if c.key not in self.done), None)):
+        while time.monotonic() < deadline and (
+            choice := next((c for c in self._plan(call).choices if c.key not in self.done), None)
+        ):
             expected = self._plan(call).bind(self.device, poisoning_allocator(self.device))(*call.tensors)
             count = copies_for(sum(tensor.untyped_storage().nbytes() for tensor in (*call.tensors, *expected)))
-            sets, timer, timed = [call.tensors, *([_twin(t) for t in call.tensors] for _ in range(count - 1))], Timer(), []
+            sets, timer, timed = (
+                [call.tensors, *([_twin(t) for t in call.tensors] for _ in range(count - 1))],
+                Timer(),
+                [],
+            )
             for entry, plan in self._rivals(call, choice):
                 right = _agrees(plan.bind(self.device, poisoning_allocator(self.device))(*call.tensors), expected)
                 run = plan.bind(self.device, allocator(self.device))
                 timed.append((entry, timer([functools.partial(run, *tensors) for tensors in sets]), right))
             default = timed[0]
             best = min((trial for trial in timed if trial[2]), key=lambda trial: trial[1].microseconds, default=default)
-            if best[1].microseconds > default[1].microseconds * (1 - max(LEAST_GAIN, default[1].spread, best[1].spread)):
+            if best[1].microseconds > default[1].microseconds * (
+                1 - max(LEAST_GAIN, default[1].spread, best[1].spread)
+            ):
                 best = default
             for entry, timing, right in timed:
                 verdict = "wrong" if not right else "chosen" if entry is best[0] else "slower"
-                self.trials.append(Trial(*choice.key, tuple(call.tensors[0].shape), entry, timing.microseconds, verdict, entry is default[0]))
+                self.trials.append(
+                    Trial(
+                        *choice.key,
+                        tuple(call.tensors[0].shape),
+                        entry,
+                        timing.microseconds,
+                        verdict,
+                        entry is default[0],
+                    )
+                )
             self.tuned[choice.key] = best[0]
             self.done.add(choice.key)
             tables.record(self.path, self.gpu, choice.key, best[0])
@@ -116,12 +138,21 @@ class Sweep:
 
     def run(self, jobs: Sequence[Job], budget: float | None = None) -> list[Trial]:
         """Other processes compile ahead while this one times."""
-        deadline, claimed, capability = time.monotonic() + (float("inf") if budget is None else budget), set[Any](), capability_of(self.device.index)
+        deadline, claimed, capability = (
+            time.monotonic() + (float("inf") if budget is None else budget),
+            set[Any](),
+            capability_of(self.device.index),
+        )
         needs = [list(self._to_compile(job(True), claimed)) for job in jobs]
         compiler = Parallel(n_jobs=-2, return_as="generator", pre_dispatch="all", batch_size=1)
-        with contextlib.closing(compiler(delayed(_compile)(source, capability) for need in needs for source in need)) as compiled:
+        with contextlib.closing(
+            compiler(delayed(_compile)(source, capability) for need in needs for source in need)
+        ) as compiled:
             for job, need in tqdm(list(zip(jobs, needs, strict=True)), "tuning", unit="job", mininterval=1):
-                if not all(time.monotonic() < deadline and next(compiled) is None for _ in need) or time.monotonic() >= deadline:
+                if (
+                    not all(time.monotonic() < deadline and next(compiled) is None for _ in need)
+                    or time.monotonic() >= deadline
+                ):
                     tqdm.write("The time budget is spent. Run the sweep again to go on from here.")
                     break
                 for call in job(False) if need else ():
@@ -145,7 +176,10 @@ def record_row(row: Row, device: Any, dry: bool) -> list[Recorded]:
 
 def _record_model(model: torch.nn.Module, inputs: Sequence[Any]) -> list[Recorded]:
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []), Recorder() as recorder:
+    with (
+        torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []),
+        Recorder() as recorder,
+    ):
         results = run_watched(torch.func.functional_call, model, buffers, tuple(inputs))
         outputs = [t for t in tree_leaves(results) if isinstance(t, Tensor) and t.requires_grad]
         if outputs:
@@ -154,7 +188,14 @@ def _record_model(model: torch.nn.Module, inputs: Sequence[Any]) -> list[Recorde
     return [call._replace(tensors=[t.detach() for t in call.tensors]) for call in recorder.calls]
 
 
-def tune(source: Any, *inputs: Any, budget: float | None = None, table: Path | None = None, again: bool = False, pattern: str = "") -> list[Trial]:
+def tune(
+    source: Any,
+    *inputs: Any,
+    budget: float | None = None,
+    table: Path | None = None,
+    again: bool = False,
+    pattern: str = "",
+) -> list[Trial]:
     if budget is not None and not budget > 0:
         raise ValueError(f"budget must be a positive number of seconds, got {budget}")
     is_model = isinstance(source, torch.nn.Module)
@@ -171,5 +212,9 @@ def tune_first_use(operation: op.Op, attrs: Any, tensors: op.Tensors) -> None:
     """TRITONOPS_TUNING=first-use: tunes a new class of shapes when it is first met."""
     if tensors[0].is_cuda and not torch.cuda.is_current_stream_capturing():
         # `tuned_for` warns of a damaged table, and the call goes on untuned.
-        with torch.cuda.device(tensors[0].device), torch.no_grad(), contextlib.suppress(tables.DamagedTableError, OSError):
+        with (
+            torch.cuda.device(tensors[0].device),
+            torch.no_grad(),
+            contextlib.suppress(tables.DamagedTableError, OSError),
+        ):
             Sweep(tensors[0].device).settle(Recorded(operation, attrs, tensors))

@@ -42,7 +42,9 @@ class Timer:
         self._stream.synchronize()
         del results
         self._graph = graph  # a pool lives only as long as one of its graphs
-        times = sorted(start.elapsed_time(end) * 1000 / len(calls) for start, end in zip(events, events[1:], strict=False))
+        times = sorted(
+            start.elapsed_time(end) * 1000 / len(calls) for start, end in zip(events, events[1:], strict=False)
+        )
         median = statistics.median(times)
         return Timing(median, (times[-2] - times[1]) / median)
 

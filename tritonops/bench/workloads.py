@@ -100,7 +100,10 @@ def _coordinates(row: Row, batch: int, size: Sequence[int], device: Any) -> Tens
     if kind == "random":
         return torch.rand(batch, *points, rank, device=device) * 2 - 1
     pixel = 2 / torch.tensor([max(length - 1, 1) for length in reversed(size)], device=device)
-    spans = [torch.linspace(-1, 1, n, device=device) if kind == "flow" else torch.arange(n, device=device) - n // 2.0 for n in points]
+    spans = [
+        torch.linspace(-1, 1, n, device=device) if kind == "flow" else torch.arange(n, device=device) - n // 2.0
+        for n in points
+    ]
     lattice = torch.stack(torch.meshgrid(*spans, indexing="ij")[::-1], -1)
     if kind == "flow":
         return (lattice + _smooth_flow(batch, points, device).movedim(1, -1) * pixel).contiguous()
@@ -120,7 +123,9 @@ def _rows(suite: str, workload: Any) -> list[Row]:
     if op == "grid_sample" and workload.get("grid", {}).get("kind") not in ("flow", "random", "patch"):
         raise WorkloadError('grid_sample needs "grid": {"kind": "flow", "random" or "patch", "size": [...]}')
     variants = ["fp32-nchw", "fp32-nhwc"] if op in SAMPLERS else ["fp32-nchw", "bf16-nchw", "bf16-nhwc"]
-    variants = workload.get("variants", [name for name in variants if "nchw" in name or (len(shape) > 3 and shape[1] > 1)])
+    variants = workload.get(
+        "variants", [name for name in variants if "nchw" in name or (len(shape) > 3 and shape[1] > 1)]
+    )
     if not all(_VARIANT.fullmatch(variant) for variant in variants):
         raise WorkloadError(f'"variants" must be a list such as ["bf16-nhwc", "fp32-nchw-sliced"], got {variants!r}')
     modes = workload.get("modes", ["infer", "train"])

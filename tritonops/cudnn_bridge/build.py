@@ -32,7 +32,9 @@ def _cudnn_folder() -> Path:
     for root in (spec and spec.submodule_search_locations) or ():
         if Path(root, "cudnn/include/cudnn.h").exists():
             return Path(root, "cudnn")
-    raise BridgeBuildError(f"The cuDNN bridge needs nvidia/cudnn/include/cudnn.h: install a CUDA build of torch with pip. {_AVOID}")
+    raise BridgeBuildError(
+        f"The cuDNN bridge needs nvidia/cudnn/include/cudnn.h: install a CUDA build of torch with pip. {_AVOID}"
+    )
 
 
 def _compiler() -> list[str]:
@@ -41,7 +43,9 @@ def _compiler() -> list[str]:
         if shutil.which(command[0]):
             return command
     found = f"CXX={named} is not a program" if named else "none is on PATH"
-    raise BridgeBuildError(f"The cuDNN bridge needs a C++ compiler, and {found}. Install g++ (`apt install g++`) or set CXX. {_AVOID}")
+    raise BridgeBuildError(
+        f"The cuDNN bridge needs a C++ compiler, and {found}. Install g++ (`apt install g++`) or set CXX. {_AVOID}"
+    )
 
 
 def _private_folder() -> Path:
@@ -49,7 +53,9 @@ def _private_folder() -> Path:
     folder = writable(user_folder() / "bridge")
     status = folder.stat()
     if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise BridgeBuildError(f"Other users can write to {folder}. Remove it, or point TRITONOPS_HOME at a folder of your own.")
+        raise BridgeBuildError(
+            f"Other users can write to {folder}. Remove it, or point TRITONOPS_HOME at a folder of your own."
+        )
     return folder
 
 
@@ -60,7 +66,9 @@ def build() -> Path:
     no lock for a killed build to leave behind.
     """
     cudnn = _cudnn_folder()
-    versions = f"{torch.__version__} {platform.machine()} {_FLAGS}".encode() + (cudnn / "include/cudnn_version.h").read_bytes()
+    versions = (
+        f"{torch.__version__} {platform.machine()} {_FLAGS}".encode() + (cudnn / "include/cudnn_version.h").read_bytes()
+    )
     library = _private_folder() / f"bridge-{hashlib.sha256(SOURCE.read_bytes() + versions).hexdigest()[:16]}.so"
     if not library.exists():
         # The CUDA headers beside cuDNN's lack crt/; Triton's are whole.
@@ -69,9 +77,16 @@ def build() -> Path:
             draft = Path(scratch, library.name)
             command = [*_compiler(), *_FLAGS, *(f"-I{folder}" for folder in includes), str(SOURCE), "-o", str(draft)]
             # No rpath: the loader then binds us to the copy that torch has loaded.
-            result = subprocess.run([*command, f"-L{cudnn / 'lib'}", "-l:libcudnn.so.9", "-ldl"], capture_output=True, text=True, check=False)
+            result = subprocess.run(
+                [*command, f"-L{cudnn / 'lib'}", "-l:libcudnn.so.9", "-ldl"],
+                capture_output=True,
+                text=True,
+                check=False,
+            )
             if result.returncode:
-                raise BridgeBuildError(f"Building the cuDNN bridge failed:\n{shlex.join(command)}\n{result.stderr}{_AVOID}")
+                raise BridgeBuildError(
+                    f"Building the cuDNN bridge failed:\n{shlex.join(command)}\n{result.stderr}{_AVOID}"
+                )
             draft.replace(library)
     return library
 

@@ -19,7 +19,13 @@ def int_array(values: Sequence[int]) -> Any:
     return (ctypes.c_int * len(values))(*values)
 
 
-def _step(describe: Callable[..., None], facts: Sequence[Any], launch: Callable[..., None], device: int, buffers: Sequence[Buffer | None]) -> Step:
+def _step(
+    describe: Callable[..., None],
+    facts: Sequence[Any],
+    launch: Callable[..., None],
+    device: int,
+    buffers: Sequence[Buffer | None],
+) -> Step:
     signature = ctypes.c_void_p()
     describe(ctypes.byref(signature), *facts)
     slots = [-1 if buffer is None else buffer.slot for buffer in buffers]
@@ -40,7 +46,14 @@ class LrnCall(NamedTuple):
 
     def bind(self, device: int) -> Step:
         batch, channels, pixels = self.buffers[0].shape
-        facts = DATA_TYPES[self.buffers[0].dtype], int_array((batch, channels, 1, pixels)), self.size, self.alpha, self.beta, self.k
+        facts = (
+            DATA_TYPES[self.buffers[0].dtype],
+            int_array((batch, channels, 1, pixels)),
+            self.size,
+            self.alpha,
+            self.beta,
+            self.k,
+        )
         return _step(load().bridge_describe_lrn, facts, load().bridge_lrn, device, self.buffers)
 
 

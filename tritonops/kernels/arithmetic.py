@@ -52,13 +52,25 @@ def beats(later: tl.tensor, earlier: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _special(INSTRUCTION: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    """One instruction, good to 2^-22, where tl.log2 takes about twenty."""
+    return tl.inline_asm_elementwise(INSTRUCTION, "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def log2(x: tl.tensor) -> tl.tensor:
-    if INTERPRETED or x.dtype == tl.float64:
-        result = tl.log2(x)
+    return tl.log2(x) if INTERPRETED or x.dtype == tl.float64 else _special("lg2.approx.f32 $0, $1;", x)
+
+
+@triton.jit
+def power_and_reciprocal(x: tl.tensor, P: tl.constexpr, NORMAL: tl.constexpr) -> tl.tuple:
+    """(x ** P, 1 / x). If x is known to be a positive NORMAL number, a third of the work goes."""
+    if NORMAL and not INTERPRETED and x.dtype == tl.float32 and P != 0:
+        result = _special("ex2.approx.ftz.f32 $0, $1;", _special("lg2.approx.ftz.f32 $0, $1;", x) * P)
+        reciprocal = _special("rcp.approx.ftz.f32 $0, $1;", x)
     else:
-        # One instruction, good to 2^-22; tl.log2 takes about twenty.
-        result = tl.inline_asm_elementwise("lg2.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
-    return result
+        result, reciprocal = power(x, P), 1.0 / x
+    return result, reciprocal
 
 
 @triton.jit

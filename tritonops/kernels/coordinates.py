@@ -11,6 +11,7 @@ import triton.language as tl
 
 from tritonops.kernels.arithmetic import narrow, widen
 from tritonops.kernels.indexing import divide, offset_of, program_lanes, unravel
+from tritonops.kernels.patches import run_of
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ def store_coordinates(
     program, dense, which a second launch adds up."""
     RANK: tl.constexpr = WHERE.rank
     if TARGET == "theta":
-        for axis in tl.static_range(RANK):
+        entries = ()
+        for axis in tl.static_range(RANK - 1, -1, -1):
             for column in tl.static_range(RANK + 1):
                 total = tl.zeros_like(values[0][0])
                 for row in tl.static_range(WHERE.rows):
@@ -103,8 +105,12 @@ def store_coordinates(
                         index, size = pixels[row][0][RANK - column], layout[4][RANK - 1 - column]
                         term *= _base_grid(index, size, WHERE.align_corners, term.dtype)
                     total += term
-                first = tl.program_id(0).to(layout[0].dtype) * (RANK * (RANK + 1))
-                tl.store(pointer + first + ((RANK - 1 - axis) * (RANK + 1) + column), tl.sum(total))
+                entries += (total,)
+        entry = tl.arange(0, 8 * RANK - 8)  # one reduction for all, so one barrier
+        for _ in tl.static_range(8 * RANK - 8 - len(entries)):
+            entries += (entries[0],)
+        first = tl.program_id(0).to(layout[0].dtype) * (RANK * (RANK + 1))
+        tl.store(pointer + first + entry, tl.sum(run_of(entries), 0), entry < RANK * (RANK + 1))
     else:
         for row in tl.static_range(WHERE.rows):
             index, live = pixels[row]
@@ -124,7 +130,9 @@ def store_coordinates(
 
 
 @triton.jit
-def affine_grid_kernel(source: tl.tensor, target: tl.tensor, layout: tl.tuple, strides: tl.tuple, SPEC: tl.constexpr) -> None:
+def affine_grid_kernel(
+    source: tl.tensor, target: tl.tensor, layout: tl.tuple, strides: tl.tuple, SPEC: tl.constexpr
+) -> None:
     """From a theta to its grid, or from a grid's gradient to the theta's."""
     pixels = lane_pixels(layout, SPEC)
     values = [load_coordinates(source, strides[0], pixel, layout, SPEC, SPEC.source) for pixel in pixels]

@@ -19,7 +19,7 @@ class GatherSpec:
 
     block: int
     vector: int
-    in_rows: bool  # no vector crosses the end of a row, so its outer coordinates are shared
+    rows: int  # that a vector can touch: 1 or 2, whose outer coordinates it shares, or 0 for any number
     rules: tuple[Rule, ...]
     transposed: bool
     counts: tuple[int, ...]  # per axis, sources to unroll; 0 loops at run time
@@ -48,20 +48,38 @@ def _first_reader(index: tl.tensor, ratio: tl.tensor, RULE: tl.constexpr, STEPS:
 
 
 @triton.jit
-def _only_source(index: tl.tensor, facts: tl.tuple, RULE: tl.constexpr) -> tl.tensor:
-    """Forward rules. `facts` is (source length, padding before or ratio, circular range)."""
-    if RULE.kind == "nearest" or RULE.kind == "nearest-exact":
+def _only_source(index: tl.tensor, facts: tl.tuple, RULE: tl.constexpr) -> tl.tuple:
+    """Forward rules: (position, whether it exists). `facts` is (source length, padding before or
+    ratio, circular range)."""
+    exists = tl.full([], 1, tl.int1)
+    if RULE.kind == "same":
+        source = index
+    elif RULE.kind == "nearest" or RULE.kind == "nearest-exact":
         source = tl.minimum(_nearest_source(index, facts[1], RULE), facts[0] - 1)
     else:
         source = index - facts[1]
-        if RULE.kind == "replicate":
+        if RULE.kind == "constant":  # unsigned, one comparison tests both ends
+            UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
+            exists = source.to(UNSIGNED) < facts[0].to(UNSIGNED)
+        elif RULE.kind == "replicate":
             source = tl.minimum(tl.maximum(source, 0), facts[0] - 1)
         elif RULE.kind == "reflect":
             source = facts[0] - 1 - tl.abs(facts[0] - 1 - tl.abs(source))
         elif RULE.kind == "circular":
             period = facts[3] - facts[2]
             source += tl.where(source < facts[2], period, tl.where(source >= facts[3], -period, 0))
-    return source
+    return source, exists
+
+
+@triton.jit
+def _row_start(coords: tl.tuple, facts: tl.tuple, strides: tl.tuple, RULES: tl.constexpr) -> tl.tuple:
+    """(offset, mask) of the source row, where every axis but the last has one source."""
+    offset, inside = tl.zeros_like(coords[0]), tl.full(coords[0].shape, 1, tl.int1)
+    for axis in tl.static_range(len(coords) - 1):
+        position, exists = _only_source(coords[axis], facts[axis], RULES[axis])
+        offset += position * strides[axis]
+        inside &= exists
+    return offset, inside
 
 
 @triton.jit
@@ -161,14 +179,10 @@ def _gather(
             value, code = tl.where(winner == tap, value, 0), tl.where(winner == tap, code, 0)
     else:
         RULE: tl.constexpr = SPEC.rules[AXIS]
-        index, always = coords[AXIS], tl.full([], 1, tl.int1)
-        if RULE.kind == "same":
-            value, code = _gather_at(tensors, place, index, always, coords, facts, AXIS, SPEC)
-        elif not SPEC.transposed:
-            position = _only_source(index, facts[AXIS], RULE)
-            if RULE.kind == "constant":
-                always = (position >= 0) & (position < facts[AXIS][0])
-            value, code = _gather_at(tensors, place, position, always, coords, facts, AXIS, SPEC)
+        index = coords[AXIS]
+        if RULE.kind == "same" or not SPEC.transposed:
+            position, exists = _only_source(index, facts[AXIS], RULE)
+            value, code = _gather_at(tensors, place, position, exists, coords, facts, AXIS, SPEC)
         elif RULE.kind == "reflect" or RULE.kind == "circular":
             for j in tl.static_range(SPEC.counts[AXIS]):
                 position, exists = _image(index, facts[AXIS], RULE, j)
@@ -184,7 +198,9 @@ def _gather(
                 most = tl.max(end - first)
                 done = tl.full([], 1, most.dtype)
                 while done < most:
-                    part, passed = _gather_at(tensors, place, first + done, first + done < end, coords, facts, AXIS, SPEC)
+                    part, passed = _gather_at(
+                        tensors, place, first + done, first + done < end, coords, facts, AXIS, SPEC
+                    )
                     value, code = value + part, code | passed
                     done += 1
     return value, code
@@ -196,7 +212,7 @@ def gather_kernel(
     source_codes: tl.tensor,
     target: tl.tensor,  # dense
     target_codes: tl.tensor,
-    count: tl.tensor,  # of vectors if in_rows, or else of elements
+    count: tl.tensor,  # of vectors if each lies in one row, or else of elements
     extents: tl.tuple,
     strides: tl.tuple,
     code_strides: tl.tuple,
@@ -208,28 +224,36 @@ def gather_kernel(
 ) -> None:
     lane = program_lanes(count, SPEC.block)[:, None]
     along = tl.arange(0, SPEC.vector)[None, :]
-    if SPEC.in_rows:
+    LAST: tl.constexpr = len(extents)
+    zero = tl.zeros(lane.shape, count.dtype)
+    offset, inside = zero, zero == 0
+    if SPEC.rows == 1:
         lane = tl.minimum(lane, count - 1)
-        rows = unravel(lane, extents)
-        coords = ()
-        for axis in tl.static_range(len(extents)):
-            coords += (rows[axis],)
-        coords += (rows[len(extents)] * SPEC.vector + along,)
+        coords = unravel(lane, extents)
+        column = coords[LAST] * SPEC.vector + along
+    elif SPEC.rows == 2:
+        coords = unravel(tl.minimum(lane * SPEC.vector, count - 1), extents)
+        ends = unravel(tl.minimum(lane * SPEC.vector + (SPEC.vector - 1), count - 1), extents)
+        upper, lower = _row_start(coords, facts, strides, SPEC.rules), _row_start(ends, facts, strides, SPEC.rules)
+        wraps = along >= extents[LAST - 1][0] - coords[LAST]
+        column = tl.where(wraps, coords[LAST] - extents[LAST - 1][0], coords[LAST]) + along
+        offset, inside = tl.where(wraps, lower[0], upper[0]), tl.where(wraps, lower[1], upper[1])
     else:
         coords = unravel(tl.minimum(lane * SPEC.vector + along, count - 1), extents)
-    zero = tl.zeros(lane.shape, count.dtype)
+        column = coords[LAST]
     tensors = (source, source_codes, strides, code_strides, radix, fill)
-    value, code = _gather(tensors, (zero, zero, zero == 0, zero), coords, facts, 0, SPEC)
+    FIRST: tl.constexpr = LAST if SPEC.rows == 2 else 0
+    value, code = _gather(tensors, (offset, zero, inside, zero), coords[:LAST] + (column,), facts, FIRST, SPEC)
     if scale is not None:
         value *= scale
 
     place = lane * SPEC.vector + along
     value = tl.broadcast_to(narrow(value, target.dtype.element_ty), place.shape)
-    if SPEC.in_rows:
+    if SPEC.rows == 1:
         tl.store(target + place, value)
     elif (tl.program_id(0).to(count.dtype) + 1) * (SPEC.block * SPEC.vector) <= count:
         tl.store(target + place, value)  # a mask would split the vectors
     else:
         tl.store(target + place, value, place < count)
     if target_codes is not None:
-        tl.store(target_codes + place, code, None if SPEC.in_rows else place < count)
+        tl.store(target_codes + place, code, None if SPEC.rows == 1 else place < count)

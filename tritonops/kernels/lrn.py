@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from tritonops.kernels.arithmetic import power, widen
+from tritonops.kernels.arithmetic import power_and_reciprocal, widen
 from tritonops.kernels.indexing import program_lanes, unravel
 from tritonops.kernels.patches import Patch, Program, load_patch, store_patch, window_sums
 
@@ -20,6 +20,7 @@ class LrnSpec:
     block: int
     axis: int
     beta: float
+    positive: bool  # the denominator's base cannot be tiny or negative
     x: Patch
     grad: Patch
     target: Patch
@@ -51,14 +52,14 @@ def _normalise(
     sums = window_sums([value * value for value in inputs], SPEC.squares)
     direct, shared = (), ()
     for j in tl.static_range(len(sums)):
-        base = sums[j] * alpha + k
+        gain, reciprocal = power_and_reciprocal(sums[j] * alpha + k, -SPEC.beta, SPEC.positive)
         if grad is None:
-            direct += (inputs[SPEC.x_cells[j]] * power(base, -SPEC.beta),)
+            direct += (inputs[SPEC.x_cells[j]] * gain,)
         else:
-            direct += (widen(grads[SPEC.grad_cells[j]]) * power(base, -SPEC.beta),)
+            direct += (widen(grads[SPEC.grad_cells[j]]) * gain,)
             channel = coords[SPEC.axis] * SPEC.target.step[SPEC.axis] + SPEC.scaled[j]
             real = (channel >= 0) & (channel < sizes[SPEC.axis])
-            shared += (tl.where(real, direct[j] * inputs[SPEC.x_cells[j]] / base, 0),)
+            shared += (tl.where(real, direct[j] * inputs[SPEC.x_cells[j]] * reciprocal, 0),)
     if grad is None:
         results = direct
     else:
@@ -88,7 +89,9 @@ def lrn_kernel(
 
 
 @triton.jit
-def _run_peak(pointer: tl.tensor, strides: tl.tuple, sizes: tl.tuple, coords: tl.tuple, PATCH: tl.constexpr) -> tl.tensor:
+def _run_peak(
+    pointer: tl.tensor, strides: tl.tuple, sizes: tl.tuple, coords: tl.tuple, PATCH: tl.constexpr
+) -> tl.tensor:
     """The largest magnitude in a lane's run of channels; a NaN counts as infinite."""
     values = load_patch(pointer, strides, sizes, coords, PATCH, 0)
     peak = tl.abs(widen(values[0]))

@@ -83,7 +83,8 @@ def _columns(run: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _run_of(columns: tl.tuple) -> tl.tensor:
+def run_of(columns: tl.tuple) -> tl.tensor:
+    """A power of two of [lanes, 1] values side by side, each lane's staying in its registers."""
     if len(columns) == 1:
         run = columns[0]
     else:
@@ -91,7 +92,7 @@ def _run_of(columns: tl.tuple) -> tl.tensor:
         for i in tl.static_range(0, len(columns), 2):
             evens += (columns[i],)
             odds += (columns[i + 1],)
-        pairs = tl.join(_run_of(evens), _run_of(odds))
+        pairs = tl.join(run_of(evens), run_of(odds))
         run = tl.reshape(pairs, (pairs.shape[0], len(columns)))
     return run
 
@@ -134,7 +135,7 @@ def store_patch(
         for j in tl.static_range(PER_RUN):
             columns += (values[i * PER_RUN + j],)
         pointers, inside = _locate(pointer, strides, sizes, origin, corner, PATCH.widths[i], PATCH.checked)
-        tl.store(pointers, narrow(_run_of(columns), pointer.dtype.element_ty), inside)
+        tl.store(pointers, narrow(run_of(columns), pointer.dtype.element_ty), inside)
 
 
 @triton.jit

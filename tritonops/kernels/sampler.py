@@ -97,7 +97,13 @@ def _axis_taps(coordinate: tl.tensor, size: tl.tensor, AXIS: tl.constexpr, SPEC:
 
 @triton.jit
 def _pixel_taps(
-    coordinates: tl.tensor, strides: tl.tuple, pixel: tl.tuple, layout: tl.tuple, sizes: tl.tuple, like: tl.tensor, SPEC: tl.constexpr
+    coordinates: tl.tensor,
+    strides: tl.tuple,
+    pixel: tl.tuple,
+    layout: tl.tuple,
+    sizes: tl.tuple,
+    like: tl.tensor,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
     point = load_coordinates(coordinates, strides, pixel, layout, SPEC.where, SPEC.where.source)
     axes = ()
@@ -151,7 +157,7 @@ def _spread(grad: tl.tensor, axes: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _load_taps(x: tl.tensor, places: tl.tuple, channel_offset: tl.tensor, real: tl.tensor) -> tl.tuple:
-    return [widen(tl.load(x + (place[0] + channel_offset), place[1] & real, 0)) for place in places]
+    return [widen(tl.load(x + channel_offset + place[0], place[1] & real, 0)) for place in places]
 
 
 @triton.jit
@@ -178,8 +184,8 @@ def sample_kernel(
             places = _tap_places(taps[row], pixels[row], sizes, strides[0])
             results += (_interpolate(_load_taps(x, places, channel * strides[0][CHANNEL], real), taps[row], -1),)
         for row in tl.static_range(len(pixels)):
-            offset = offset_of(pixels[row][0], strides[2]) + channel * strides[2][CHANNEL]
-            tl.store(target + offset, narrow(results[row], target.dtype.element_ty), pixels[row][1] & real)
+            place = target + channel * strides[2][CHANNEL] + offset_of(pixels[row][0], strides[2])
+            tl.store(place, narrow(results[row], target.dtype.element_ty), pixels[row][1] & real)
         done += 1
 
 
@@ -214,7 +220,7 @@ def _scatter(
                 live = offsets[row][tap] >= 0
                 if row + 1 < len(pixels) and tap % 4 >= 2:
                     live &= offsets[row][tap] != offsets[row + 1][tap - 2]
-            add_tap(tensors[0], tensors[1], offset + channel_offset, shares[row][tap], live & real, tensors[2])
+            add_tap(tensors[0], tensors[1], channel_offset, offset, shares[row][tap], live & real, tensors[2])
 
 
 @triton.jit
@@ -245,8 +251,8 @@ def sample_backward_kernel(
         real = channel < channels
         grads = ()
         for row in tl.static_range(len(pixels)):
-            offset = offset_of(pixels[row][0], strides[0]) + channel * strides[0][RANK + 1]
-            grads += (widen(tl.load(grad + offset, pixels[row][1] & real, 0)),)
+            place = grad + channel * strides[0][RANK + 1] + offset_of(pixels[row][0], strides[0])
+            grads += (widen(tl.load(place, pixels[row][1] & real, 0)),)
         if coordinates_grad is not None:
             added = ()
             for row in tl.static_range(len(pixels)):

@@ -78,7 +78,13 @@ def _fixed_point(peak: tl.tensor, precision: tl.tensor, DTYPE: tl.constexpr) -> 
 
 @triton.jit
 def add_tap(
-    sums: tl.tensor, peaks: tl.tensor, offset: tl.tensor, value: tl.tensor, mask: tl.tensor, precision: tl.tensor
+    sums: tl.tensor,
+    peaks: tl.tensor,
+    channel: tl.tensor,
+    offset: tl.tensor,
+    value: tl.tensor,
+    mask: tl.tensor,
+    precision: tl.tensor,
 ) -> None:
     """Adds in floating point or, given `peaks`, in an order-free way that takes two launches.
 
@@ -86,17 +92,17 @@ def add_tap(
     to that term, so that tiny and huge gradients side by side keep their accuracy.
     """
     if peaks is None:
-        tl.atomic_add(sums + offset, value, mask, sem="relaxed")
+        tl.atomic_add(sums + channel + offset, value, mask, sem="relaxed")
     else:
-        peak = tl.load(peaks + offset, mask, 0)
+        peak = tl.load(peaks + channel + offset, mask, 0)
         if sums is None:
             bits = _magnitude_bits(value)
-            tl.atomic_max(peaks + offset, bits, mask & (bits > peak), sem="relaxed")
+            tl.atomic_max(peaks + channel + offset, bits, mask & (bits > peak), sem="relaxed")
         else:
             exponent, finite = _fixed_point(peak, precision, value.dtype)
             scaled = _times_power_of_two(tl.where(finite, value, 0), exponent).to(tl.int64)
             votes = (value == float("inf")).to(tl.int64) + (value == float("-inf")).to(tl.int64) * NEGATIVE_INFINITY
-            tl.atomic_add(sums + offset, scaled + votes, mask, sem="relaxed")
+            tl.atomic_add(sums + channel + offset, scaled + votes, mask, sem="relaxed")
 
 
 @triton.jit

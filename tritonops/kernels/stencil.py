@@ -30,7 +30,9 @@ class StencilSpec:
 
 
 @triton.jit
-def _weighted(values: tl.tuple, coords: tl.tuple, lengths: tl.tuple, PATCH: tl.constexpr, RULES: tl.constexpr) -> tl.tuple:
+def _weighted(
+    values: tl.tuple, coords: tl.tuple, lengths: tl.tuple, PATCH: tl.constexpr, RULES: tl.constexpr
+) -> tl.tuple:
     """Pooled values, each divided by the size of its window."""
     origin = origin_of(coords, PATCH)
     results = ()
@@ -38,7 +40,9 @@ def _weighted(values: tl.tuple, coords: tl.tuple, lengths: tl.tuple, PATCH: tl.c
         weight = tl.full([], 1, values[0].dtype)
         for axis in tl.static_range(len(coords)):
             if RULES[axis].kind == "window":
-                weight *= mean_weight(origin[axis] + PATCH.cells[i][axis], lengths[axis], None, RULES[axis], weight.dtype)
+                weight *= mean_weight(
+                    origin[axis] + PATCH.cells[i][axis], lengths[axis], None, RULES[axis], weight.dtype
+                )
         results += (values[i] * weight,)
     return results
 
@@ -85,11 +89,8 @@ def _unpooled(grads: tl.tuple, codes: tl.tuple, radix: tl.tuple, TERMS: tl.const
     for i in tl.static_range(len(TERMS)):
         total, code = tl.zeros_like(grads[0]), tl.zeros_like(inner[0])
         for j in tl.static_range(len(TERMS[i])):
-            won = taps[TERMS[i][j][0]] == TERMS[i][j][1]
-            if j == 0:
-                total = tl.where(won, grads[TERMS[i][j][0]], total)
-            else:
-                total = tl.where(won, total + grads[TERMS[i][j][0]], total)
+            won, grad = taps[TERMS[i][j][0]] == TERMS[i][j][1], grads[TERMS[i][j][0]]
+            total = tl.where(won, grad if j == 0 else total + grad, total)
             if radix is not None:  # windows that chose one row chose the same place in it
                 code = tl.where(won, code | inner[TERMS[i][j][0]], code)
         totals += (total,)

@@ -70,7 +70,9 @@ def each_axis(name: str, value: Any, rank: int, stretch: bool = False) -> tuple[
     return tuple(value)
 
 
-def integers(name: str, value: Any, rank: int, least: int = 1, stretch: bool = False, most: int = MAX_WINDOW) -> tuple[int, ...]:
+def integers(
+    name: str, value: Any, rank: int, least: int = 1, stretch: bool = False, most: int = MAX_WINDOW
+) -> tuple[int, ...]:
     return tuple(integer(name, item, least, most) for item in each_axis(name, value, rank, stretch))
 
 
@@ -102,4 +104,6 @@ def check_addressable(name: str, leading: Sequence[int], size: Sequence[int]) ->
     for length in (*leading, *size):
         count = count * torch.sym_max(length, 1)
     if count > MAX_ELEMENTS:
-        raise ArgumentError(f"{name} gives an output of shape {(*leading, *size)}, too large: the limit is 2^38 elements")
+        raise ArgumentError(
+            f"{name} gives an output of shape {(*leading, *size)}, too large: the limit is 2^38 elements"
+        )

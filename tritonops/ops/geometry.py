@@ -67,10 +67,20 @@ def fixed_windows(
         befores.append(before)
         afters.append(after)
     check_addressable("padding", input.shape[: input.dim() - rank], size)
-    return Windows(tuple(size), keeps_channels_last(input, rank), tuple(kernel), tuple(stride), tuple(dilation), tuple(befores), tuple(afters))
+    return Windows(
+        tuple(size),
+        keeps_channels_last(input, rank),
+        tuple(kernel),
+        tuple(stride),
+        tuple(dilation),
+        tuple(befores),
+        tuple(afters),
+    )
 
 
-def torch_windows(input: Tensor, rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Windows:
+def torch_windows(
+    input: Tensor, rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> Windows:
     check_rank("input", input, (rank + 1, rank + 2))
     check_not_empty(input, rank + 1)
     kernel = integers("kernel_size", kernel_size, rank, stretch=True)
@@ -78,7 +88,9 @@ def torch_windows(input: Tensor, rank: int, kernel_size: Any, stride: Any, paddi
     steps = kernel if defaulted else integers("stride", stride, rank, stretch=True)
     pads = integers("padding", padding, rank, 0, stretch=True)
     if any(pad > size // 2 for pad, size in zip(pads, kernel, strict=True)):
-        raise ArgumentError(f"padding {pads} should be at most half of kernel_size {kernel}; tritonops.pool takes any padding")
+        raise ArgumentError(
+            f"padding {pads} should be at most half of kernel_size {kernel}; tritonops.pool takes any padding"
+        )
     spacing = integers("dilation", dilation, rank, stretch=True)
     return fixed_windows(input, kernel, steps, spacing, [(pad, pad) for pad in pads], "ceil" if ceil_mode else "valid")
 

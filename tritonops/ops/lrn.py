@@ -30,7 +30,15 @@ class Norm(NamedTuple):
 def _channel_sums(attrs: Norm, x: Tensor, transposed: bool = False) -> Tensor:
     behind, ahead = window_reach(attrs.size, x.shape[1])
     ones, zeros = (1,) * (x.dim() - 1), (0,) * (x.dim() - 2)
-    windows = Windows(tuple(x.shape[1:]), attrs.channels_last, (behind + ahead + 1, *ones[1:]), ones, ones, (behind, *zeros), (ahead, *zeros))
+    windows = Windows(
+        tuple(x.shape[1:]),
+        attrs.channels_last,
+        (behind + ahead + 1, *ones[1:]),
+        ones,
+        ones,
+        (behind, *zeros),
+        (ahead, *zeros),
+    )
     return window_sum(windows._replace(transposed=transposed), x)[0]
 
 
@@ -126,11 +134,15 @@ cudnn_lrn = CudnnLrn("cudnn_lrn")
 cudnn_lrn_backward = CudnnLrnBackward("cudnn_lrn_backward")
 
 
-def _local_response_norm(input: Tensor, size: Any, alpha: Any, beta: Any, k: Any, backend: str | None, cudnn_enabled: bool) -> Call:
+def _local_response_norm(
+    input: Tensor, size: Any, alpha: Any, beta: Any, k: Any, backend: str | None, cudnn_enabled: bool
+) -> Call:
     if input.dim() < 3:
         raise ArgumentError(f"input must have 3 or more dimensions, got shape {tuple(input.shape)}")
     check_dtype("input", input)
-    attrs = Norm(integer("size", size), finite("alpha", alpha), finite("beta", beta), finite("k", k), is_channels_last(input))
+    attrs = Norm(
+        integer("size", size), finite("alpha", alpha), finite("beta", beta), finite("k", k), is_channels_last(input)
+    )
     refusal = lrn_refusal(input, attrs.size, attrs.alpha, attrs.beta, attrs.k, cudnn_enabled)
     reason = why_triton(backend, refusal, "cuDNN is slow on channels-last" if attrs.channels_last else None)
     if reason is None:

@@ -44,7 +44,9 @@ class Nearest(LinearOp):
     Attrs = Resize
 
     def build(self, plan: Plan, attrs: Resize) -> None:
-        add_nearest(plan, plan.inputs[0], plan.outputs[0], attrs.factors, attrs.mode, attrs.transposed, attrs.channels_last)
+        add_nearest(
+            plan, plan.inputs[0], plan.outputs[0], attrs.factors, attrs.mode, attrs.transposed, attrs.channels_last
+        )
 
 
 nearest = Nearest("nearest")
@@ -61,7 +63,15 @@ def _scaled(length: int, factor: float) -> int:
     return count  # type: ignore[no-any-return]
 
 
-def _interpolate(input: Tensor, size: Any, scale_factor: Any, mode: str, align_corners: Any, recompute_scale_factor: Any, antialias: bool) -> Call:
+def _interpolate(
+    input: Tensor,
+    size: Any,
+    scale_factor: Any,
+    mode: str,
+    align_corners: Any,
+    recompute_scale_factor: Any,
+    antialias: bool,
+) -> Call:
     if mode not in ("nearest", "nearest-exact", "area"):
         return Call(None, route="torch", reason=f"mode {mode!r} is torch's")
     if align_corners is not None:
@@ -83,7 +93,9 @@ def _interpolate(input: Tensor, size: Any, scale_factor: Any, mode: str, align_c
         resized = tuple(_scaled(length, factor) for length, factor in zip(lengths, given, strict=True))
         if not recompute_scale_factor:
             # In 2-D alone, torch's CUDA kernel copies an axis that keeps its length.
-            factors = tuple(0.0 if rank == 2 and 1 < given[i] < 2 and resized[i] == lengths[i] else given[i] for i in range(rank))
+            factors = tuple(
+                0.0 if rank == 2 and 1 < given[i] < 2 and resized[i] == lengths[i] else given[i] for i in range(rank)
+            )
     check_addressable("scale_factor" if size is None else "size", input.shape[:2], resized)
     last = keeps_channels_last(input, rank)
     if mode == "area":
@@ -100,7 +112,9 @@ def _blocks(input: Tensor, scale: Any, up: bool) -> Windows:
     if not up and any(0 < length < scale for length in input.shape[-2:]):
         raise ArgumentError(f"scale {scale} is larger than the input's last two axes {tuple(input.shape[-2:])}")
     check_addressable("scale", input.shape[:-2], size)
-    return Windows(size, keeps_channels_last(input, 2), (scale, scale), (scale, scale), (1, 1), (0, 0), (0, 0), transposed=up)
+    return Windows(
+        size, keeps_channels_last(input, 2), (scale, scale), (scale, scale), (1, 1), (0, 0), (0, 0), transposed=up
+    )
 
 
 def _upscale(input: Tensor, scale: Any) -> Call:

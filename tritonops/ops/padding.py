@@ -73,12 +73,16 @@ def _amounts(name: str, values: Any) -> list[int]:
     return [integer(name, value, None, MAX_ELEMENTS) for value in values]
 
 
-def _padding(name: str, input: Tensor, before: Sequence[int], after: Sequence[int], crops_first: bool = True) -> Padding:
+def _padding(
+    name: str, input: Tensor, before: Sequence[int], after: Sequence[int], crops_first: bool = True
+) -> Padding:
     if len(before) > input.dim():
         raise ArgumentError(f"{name} names {len(before)} axes, but input has shape {tuple(input.shape)}")
     leading, size = input.dim() - len(before), []
     for length, ahead, behind in zip(input.shape[leading:], before, after, strict=True):
-        left = length + torch.sym_min(ahead, 0) + torch.sym_min(behind, 0) if crops_first else length + ahead + behind - 1
+        left = (
+            length + torch.sym_min(ahead, 0) + torch.sym_min(behind, 0) if crops_first else length + ahead + behind - 1
+        )
         if left < 0:
             raise ArgumentError(f"{name} crops more than an axis holds: ({ahead}, {behind}) on a length of {length}")
         size.append(length + ahead + behind)
@@ -99,7 +103,9 @@ def _call(input: Tensor, padding: Padding, reason: str = "") -> Call:
 def _pad(input: Tensor, pad: Any, mode: str, value: Any) -> Call:
     amounts = _amounts("pad", pad)
     if len(amounts) % 2:
-        raise ArgumentError(f"pad must hold a (before, after) pair per axis, so its length must be divisible by 2: got {pad!r}")
+        raise ArgumentError(
+            f"pad must hold a (before, after) pair per axis, so its length must be divisible by 2: got {pad!r}"
+        )
     if mode not in ("constant", "reflect", "replicate", "circular"):
         raise UnsupportedError(f"mode must be one of 'constant', 'reflect', 'replicate', 'circular', got {mode!r}")
     before, after = amounts[::2][::-1], amounts[1::2][::-1]
@@ -111,12 +117,16 @@ def _pad(input: Tensor, pad: Any, mode: str, value: Any) -> Call:
         raise ArgumentError(f"padding mode {mode!r} takes no value, got {value}")
     rank = len(before)
     if not 1 <= rank <= 3 or input.dim() - rank not in (1, 2):
-        raise UnsupportedError(f"mode {mode!r} pads 1 to 3 axes after 1 or 2 others; pad has {rank} pairs and input {input.dim()} dimensions")
+        raise UnsupportedError(
+            f"mode {mode!r} pads 1 to 3 axes after 1 or 2 others; pad has {rank} pairs and input {input.dim()} dimensions"
+        )
     check_not_empty(input, rank + 1)
     for length, ahead, behind in zip(input.shape[input.dim() - rank :], before, after, strict=True):
         most = length - 1 if mode == "reflect" else length + torch.sym_min(ahead, 0) + torch.sym_min(behind, 0)
         if mode != "replicate" and (ahead > most or behind > most):
-            raise ArgumentError(f"pad ({ahead}, {behind}) is too large for mode {mode!r} on a length of {length}: the most is {most}")
+            raise ArgumentError(
+                f"pad ({ahead}, {behind}) is too large for mode {mode!r} on a length of {length}: the most is {most}"
+            )
     return _call(input, padding)
 
 
@@ -125,7 +135,9 @@ def _pad_transform(input: Tensor, before: Any, after: Any, backend: str | None, 
     if len(ahead) != len(behind):
         raise ArgumentError(f"before and after must have the same length, got {len(ahead)} and {len(behind)}")
     padding = _padding("before and after", input, ahead, behind)
-    reason = why_triton(backend, pad_refusal(input, (*input.shape[: input.dim() - len(ahead)], *padding.size), cudnn_enabled))
+    reason = why_triton(
+        backend, pad_refusal(input, (*input.shape[: input.dim() - len(ahead)], *padding.size), cudnn_enabled)
+    )
     return _call(input, padding._replace(cudnn=reason is None), reason or "")
 
 

@@ -38,9 +38,22 @@ def _pool_axis(x: Tensor, windows: Windows, axis: int, kind: str) -> Tensor:
     return result.movedim(-1, 2 + axis)
 
 
-def pool(input: Tensor, kind: str, kernel_size: Any, stride: Any, padding: Any, dilation: Any, convention: str, count_include_pad: bool, p: float, signed: bool) -> Tensor:
+def pool(
+    input: Tensor,
+    kind: str,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    convention: str,
+    count_include_pad: bool,
+    p: float,
+    signed: bool,
+) -> Tensor:
     whole = tuple(input.shape[2:]) if kernel_size is None else kernel_size
-    windows = pool_windows(input, whole, stride, padding, dilation, convention)._replace(count_padding=count_include_pad)
+    windows = pool_windows(input, whole, stride, padding, dilation, convention)._replace(
+        count_padding=count_include_pad
+    )
     x = input if kind == "max" and input.dtype != torch.bool else input.to(compute_dtype(input.dtype))
     if kind == "lp" and p == math.inf:
         x, kind = x.abs(), "max"
@@ -77,11 +90,15 @@ def grid_sample(input: Tensor, grid: Tensor, mode: str, padding_mode: str, align
     return torch_grid_sample(input, grid, mode, padding_mode, align_corners)
 
 
-def spatial_transformer(input: Tensor, theta: Tensor, size: Any, mode: str, padding_mode: str, align_corners: bool) -> Tensor:
+def spatial_transformer(
+    input: Tensor, theta: Tensor, size: Any, mode: str, padding_mode: str, align_corners: bool
+) -> Tensor:
     rank = input.dim() - 2
     size = input.shape[2:] if size is None else integers("size", size, rank)
     matrices = theta.reshape(-1, rank, rank + 1).to(compute_dtype(theta.dtype))
-    return grid_sample(input, affine_grid(matrices, (*input.shape[:2], *size), align_corners), mode, padding_mode, align_corners)
+    return grid_sample(
+        input, affine_grid(matrices, (*input.shape[:2], *size), align_corners), mode, padding_mode, align_corners
+    )
 
 
 def warp(input: Tensor, flow: Tensor, mode: str, padding_mode: str) -> Tensor:

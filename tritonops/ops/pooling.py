@@ -48,11 +48,29 @@ def _lp(input: Tensor, windows: Windows, name: str, p: Any, norm: str) -> Call:
     return Call(window_lp, windows._replace(p=p, norm=norm))
 
 
-def _max_pool(rank: int, input: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, return_indices: bool) -> Call:
+def _max_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+    return_indices: bool,
+) -> Call:
     return _max(input, torch_windows(input, rank, kernel_size, stride, padding, dilation, ceil_mode), return_indices)
 
 
-def _avg_pool(rank: int, input: Tensor, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool, count_include_pad: bool, divisor_override: Any = None) -> Call:
+def _avg_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: Any = None,
+) -> Call:
     windows = torch_windows(input, rank, kernel_size, stride, padding, 1, ceil_mode)
     if rank == 3 and any(length < size for length, size in zip(input.shape[-3:], windows.kernel, strict=True)):
         raise ArgumentError(f"input of shape {tuple(input.shape)} is smaller than kernel_size {windows.kernel}")
@@ -76,7 +94,18 @@ def _adaptive_max_pool(rank: int, input: Tensor, output_size: Any, return_indice
     return _max(input, adaptive_windows(input, rank, output_size), return_indices)
 
 
-def _pool(input: Tensor, kind: str, kernel_size: Any, stride: Any, padding: Any, dilation: Any, convention: str, count_include_pad: bool, p: Any, signed: bool) -> Call:
+def _pool(
+    input: Tensor,
+    kind: str,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    convention: str,
+    count_include_pad: bool,
+    p: Any,
+    signed: bool,
+) -> Call:
     one_of("kind", kind, ("max", "avg", "sum", "lp"))
     windows = pool_windows(input, kernel_size, stride, padding, dilation, convention)
     if kind == "max":
@@ -88,7 +117,9 @@ def _pool(input: Tensor, kind: str, kernel_size: Any, stride: Any, padding: Any,
 
 def _per_rank(stem: str, check: Callable[..., Call], autocast: str | None = None) -> tuple[Operator, ...]:
     def operator(rank: int) -> Operator:
-        return Operator(f"{stem}{rank}d", lambda *arguments: check(rank, *arguments), getattr(F, f"{stem}{rank}d"), autocast)
+        return Operator(
+            f"{stem}{rank}d", lambda *arguments: check(rank, *arguments), getattr(F, f"{stem}{rank}d"), autocast
+        )
 
     return operator(1), operator(2), operator(3)
 

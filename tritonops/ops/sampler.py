@@ -70,28 +70,46 @@ def _along(attrs: Sampling, change: Tensor | None) -> Iterator[tuple[Sampling, T
         yield attrs._replace(orders=orders), distance.unsqueeze(1)
 
 
-def _sample_change(attrs: Sampling, x: Tensor, where: Tensor, x_change: Tensor | None, where_change: Tensor | None) -> Tensor | None:
+def _sample_change(
+    attrs: Sampling, x: Tensor, where: Tensor, x_change: Tensor | None, where_change: Tensor | None
+) -> Tensor | None:
     """How the samples change with the data and the coordinates."""
     terms = [None if x_change is None else sample(attrs, x_change, where)[0]]
-    terms += [sample(derivative, x.to(distance.dtype), where)[0] * distance for derivative, distance in _along(attrs, where_change)]
+    terms += [
+        sample(derivative, x.to(distance.dtype), where)[0] * distance
+        for derivative, distance in _along(attrs, where_change)
+    ]
     return _total(terms, x.dtype)
 
 
-def _gradients(attrs: Sampling, grad: Tensor, x: Tensor, where: Tensor, wants: Sequence[bool]) -> tuple[Tensor | None, Tensor | None]:
+def _gradients(
+    attrs: Sampling, grad: Tensor, x: Tensor, where: Tensor, wants: Sequence[bool]
+) -> tuple[Tensor | None, Tensor | None]:
     if not (wants[0] or wants[1]):
         return None, None
     deterministic = torch.are_deterministic_algorithms_enabled()
-    attrs = attrs._replace(channels_last=is_channels_last(x), wants_input=wants[0], wants_coordinates=wants[1], deterministic=deterministic)
+    attrs = attrs._replace(
+        channels_last=is_channels_last(x), wants_input=wants[0], wants_coordinates=wants[1], deterministic=deterministic
+    )
     x_grad, where_grad = sample_backward(attrs, grad, x, where)
     return x_grad if wants[0] else None, where_grad if wants[1] else None
 
 
 def _gradient_changes(
-    attrs: Sampling, grad: Tensor, x: Tensor, where: Tensor, x_change: Tensor | None, where_change: Tensor | None, wants: Sequence[bool]
+    attrs: Sampling,
+    grad: Tensor,
+    x: Tensor,
+    where: Tensor,
+    x_change: Tensor | None,
+    where_change: Tensor | None,
+    wants: Sequence[bool],
 ) -> list[tuple[Tensor | None, Tensor | None]]:
     """Terms of how both gradients change with the data and the coordinates. A Hessian is
     symmetric, so this serves forward and reverse mode alike."""
-    terms = [_gradients(derivative, grad * distance, x.to(distance.dtype), where, wants) for derivative, distance in _along(attrs, where_change)]
+    terms = [
+        _gradients(derivative, grad * distance, x.to(distance.dtype), where, wants)
+        for derivative, distance in _along(attrs, where_change)
+    ]
     if x_change is not None:
         terms.append(_gradients(attrs, grad, x_change, where, (False, wants[1])))
     return terms
@@ -127,13 +145,23 @@ class SampleBackward(Sample):
     def results(self, attrs: Sampling, *tensors: Any) -> Sequence[Layout]:
         _, x, where = tensors
         return (
-            Layout(tuple(x.shape), x.dtype, attrs.channels_last) if attrs.wants_input else Layout((x.shape[0], 0), x.dtype),
+            Layout(tuple(x.shape), x.dtype, attrs.channels_last)
+            if attrs.wants_input
+            else Layout((x.shape[0], 0), x.dtype),
             Layout(tuple(where.shape) if attrs.wants_coordinates else (x.shape[0], 0), where.dtype),
         )
 
     def build(self, plan: Plan, attrs: Sampling) -> None:
         (grad, x, where), (x_grad, where_grad) = plan.inputs, plan.outputs
-        add_sample_backward(plan, grad, x, where, x_grad if attrs.wants_input else None, where_grad if attrs.wants_coordinates else None, attrs)
+        add_sample_backward(
+            plan,
+            grad,
+            x,
+            where,
+            x_grad if attrs.wants_input else None,
+            where_grad if attrs.wants_coordinates else None,
+            attrs,
+        )
 
     def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
         (grad, x, where), (wants_grad, *wants) = saved, ctx.needs_input_grad[-3:]
@@ -148,7 +176,10 @@ class SampleBackward(Sample):
             terms.append(_gradients(ctx.attrs, tangents[0], x, where, wants))
         layouts = self.results(ctx.attrs, *saved)
         totals = [_total([term[i] for term in terms], layout.dtype) for i, layout in enumerate(layouts)]
-        return [x.new_zeros(layout.shape, dtype=layout.dtype) if total is None else total for total, layout in zip(totals, layouts, strict=True)]
+        return [
+            x.new_zeros(layout.shape, dtype=layout.dtype) if total is None else total
+            for total, layout in zip(totals, layouts, strict=True)
+        ]
 
 
 affine_grid = AffineGrid("affine_grid")

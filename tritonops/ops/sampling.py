@@ -30,7 +30,9 @@ def _rank_of(input: Tensor) -> int:
     return input.dim() - 2
 
 
-def _sampling(input: Tensor, source: str, where: Tensor, size: Sequence[int], mode: str, padding_mode: str, align_corners: bool) -> Sampling:
+def _sampling(
+    input: Tensor, source: str, where: Tensor, size: Sequence[int], mode: str, padding_mode: str, align_corners: bool
+) -> Sampling:
     one_of("mode", mode, ("bilinear", "nearest", "bicubic"))
     one_of("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     if mode == "bicubic" and len(size) != 2:
@@ -40,16 +42,22 @@ def _sampling(input: Tensor, source: str, where: Tensor, size: Sequence[int], mo
     check_dtype("input", input)
     is_half = input.dtype in (torch.float16, torch.bfloat16)
     if where.dtype != input.dtype and not (is_half and where.dtype == torch.float32) and is_ours(input):
-        raise UnsupportedError(f"{source} must have the dtype {input.dtype}{' or torch.float32' if is_half else ''}, got {where.dtype}")
+        raise UnsupportedError(
+            f"{source} must have the dtype {input.dtype}{' or torch.float32' if is_half else ''}, got {where.dtype}"
+        )
     check_addressable(source if source == "grid" else "size", input.shape[:2], size)
-    return Sampling(tuple(size), is_channels_last(input), source, mode, padding_mode, bool(align_corners), (0,) * len(size))
+    return Sampling(
+        tuple(size), is_channels_last(input), source, mode, padding_mode, bool(align_corners), (0,) * len(size)
+    )
 
 
 def _grid_sample(input: Tensor, grid: Tensor, mode: str, padding_mode: str, align_corners: bool) -> Call:
     rank = _rank_of(input)
     if grid.dim() != input.dim() or grid.shape[0] != input.shape[0] or grid.shape[-1] != rank:
         expected = f"({input.shape[0]}, {'D, ' * (rank - 2)}H, W, {rank})"
-        raise ArgumentError(f"grid must have shape {expected} for an input of shape {tuple(input.shape)}, got {tuple(grid.shape)}")
+        raise ArgumentError(
+            f"grid must have shape {expected} for an input of shape {tuple(input.shape)}, got {tuple(grid.shape)}"
+        )
     return Call(sample, _sampling(input, "grid", grid, grid.shape[1:-1], mode, padding_mode, align_corners))
 
 
@@ -58,11 +66,15 @@ def _grid_sample_as_torch(*arguments: Any) -> Call:
     return Call(sample, _grid_sample(*arguments).attrs._replace(channels_last=False))
 
 
-def _spatial_transformer(input: Tensor, theta: Tensor, size: Any, mode: str, padding_mode: str, align_corners: bool) -> Call:
+def _spatial_transformer(
+    input: Tensor, theta: Tensor, size: Any, mode: str, padding_mode: str, align_corners: bool
+) -> Call:
     rank = _rank_of(input)
     matrix, flat = (input.shape[0], rank, rank + 1), (input.shape[0], rank * (rank + 1))
     if tuple(theta.shape) != (flat if theta.dim() == 2 else matrix):
-        raise ArgumentError(f"theta must have shape {matrix} or {flat} for an input of shape {tuple(input.shape)}, got {tuple(theta.shape)}")
+        raise ArgumentError(
+            f"theta must have shape {matrix} or {flat} for an input of shape {tuple(input.shape)}, got {tuple(theta.shape)}"
+        )
     size = input.shape[2:] if size is None else integers("size", size, rank, most=MAX_ELEMENTS)
     attrs = _sampling(input, "theta", theta, size, mode, padding_mode, align_corners)
     if theta.dim() == 2:
@@ -73,7 +85,9 @@ def _spatial_transformer(input: Tensor, theta: Tensor, size: Any, mode: str, pad
 def _warp(input: Tensor, flow: Tensor, mode: str, padding_mode: str) -> Call:
     expected = (input.shape[0], _rank_of(input), *input.shape[2:])
     if tuple(flow.shape) != expected:
-        raise ArgumentError(f"flow must have shape {expected} for an input of shape {tuple(input.shape)}, got {tuple(flow.shape)}")
+        raise ArgumentError(
+            f"flow must have shape {expected} for an input of shape {tuple(input.shape)}, got {tuple(flow.shape)}"
+        )
     return Call(sample, _sampling(input, "flow", flow, input.shape[2:], mode, padding_mode, True))
 
 
@@ -84,7 +98,9 @@ def _affine_grid(theta: Tensor, size: Any, align_corners: bool) -> Call:
     size = integers("size", size, len(size), most=MAX_ELEMENTS)
     rank = len(size) - 2
     if tuple(theta.shape) != (size[0], rank, rank + 1):
-        raise ArgumentError(f"theta must have shape {(size[0], rank, rank + 1)} for size {size}, got {tuple(theta.shape)}")
+        raise ArgumentError(
+            f"theta must have shape {(size[0], rank, rank + 1)} for size {size}, got {tuple(theta.shape)}"
+        )
     check_addressable("size", (size[0], rank), size[2:])
     return Call(affine_grid, Affine(size[2:], bool(align_corners)))
 

@@ -43,7 +43,9 @@ def _is_copy(attrs: Windows) -> bool:
     if not attrs.kernel or attrs.mean or attrs.scale != 1 or attrs.p:
         return False
     axes = zip(attrs.kernel, attrs.stride, attrs.dilation, strict=True)
-    return all(kernel == 1 or (attrs.transposed and kernel <= stride and dilation == 1) for kernel, stride, dilation in axes)
+    return all(
+        kernel == 1 or (attrs.transposed and kernel <= stride and dilation == 1) for kernel, stride, dilation in axes
+    )
 
 
 def _rules(attrs: Windows, lengths: Sequence[int], bins: Sequence[int]) -> tuple[list[Rule], bool, float]:
@@ -51,8 +53,14 @@ def _rules(attrs: Windows, lengths: Sequence[int], bins: Sequence[int]) -> tuple
     axes = list(zip(lengths, bins, strict=True))
     if attrs.kernel:
         counted = zip(attrs.before, attrs.after, strict=True) if attrs.count_padding else [(0, 0)] * len(axes)
-        rules = [Rule("window", *axis) for axis in zip(attrs.kernel, attrs.stride, attrs.dilation, attrs.before, counted, strict=True)]
-        spans_all = all((rule.kernel, rule.dilation, rule.before, count) == (length, 1, 0, 1) for rule, (length, count) in zip(rules, axes, strict=True))
+        rules = [
+            Rule("window", *axis)
+            for axis in zip(attrs.kernel, attrs.stride, attrs.dilation, attrs.before, counted, strict=True)
+        ]
+        spans_all = all(
+            (rule.kernel, rule.dilation, rule.before, count) == (length, 1, 0, 1)
+            for rule, (length, count) in zip(rules, axes, strict=True)
+        )
         if spans_all and math.prod(lengths) > 16 and not _is_copy(attrs):
             rules = [WHOLE] * len(axes)
     elif any(all(length == factor * count > factor for length, count in axes) for factor in (2, 4)):
@@ -62,10 +70,14 @@ def _rules(attrs: Windows, lengths: Sequence[int], bins: Sequence[int]) -> tuple
 
     def is_cut(rule: Rule, length: int, count: int) -> bool:
         end = (count - 1) * rule.stride - rule.before + rule.dilation * (rule.kernel - 1)
-        return rule.kind == "adaptive" or (rule.kind == "window" and (rule.before > rule.counted[0] or end >= length + rule.counted[1]))
+        return rule.kind == "adaptive" or (
+            rule.kind == "window" and (rule.before > rule.counted[0] or end >= length + rule.counted[1])
+        )
 
     varies = attrs.mean and any(is_cut(rule, *axis) for rule, axis in zip(rules, axes, strict=True))
-    divisor = math.prod(length if rule == WHOLE else 1 if varies else rule.kernel for rule, length in zip(rules, lengths, strict=True))
+    divisor = math.prod(
+        length if rule == WHOLE else 1 if varies else rule.kernel for rule, length in zip(rules, lengths, strict=True)
+    )
     if not varies:
         rules = [Rule(rule.kind, rule.kernel, rule.stride, rule.dilation, rule.before) for rule in rules]
     return rules, varies, attrs.scale / (divisor if attrs.mean else 1)
@@ -76,7 +88,10 @@ def _laid_out(attrs: Windows, source: Buffer, target: Buffer) -> tuple[list[Rule
     unpooled, pooled = (target, source) if attrs.transposed else (source, target)
     lengths, bins = (buffer.shape[len(buffer.shape) - len(attrs.size) :] for buffer in (unpooled, pooled))
     rules, varies, scale = _rules(attrs, lengths, bins)
-    kept = [SAME if rule == Rule("window") and length == count else rule for rule, length, count in zip(rules, lengths, bins, strict=True)]
+    kept = [
+        SAME if rule == Rule("window") and length == count else rule
+        for rule, length, count in zip(rules, lengths, bins, strict=True)
+    ]
     if all(rule == SAME for rule in kept):
         kept[-1] = rules[-1]
     return per_axis(kept, SAME, len(source.shape), attrs.channels_last), varies, None if scale == 1 else scale
@@ -94,7 +109,16 @@ def _build(plan: Plan, attrs: Windows, kind: str, codes: Buffer | None = None) -
     elif source.dtype == torch.bool:
         source, target = source.as_bits(), target.as_bits()
     source, target = source.in_memory_order(attrs.channels_last), target.in_memory_order(attrs.channels_last)
-    add_windows(plan, rules, source, target, reduction, attrs.transposed, codes and codes.in_memory_order(attrs.channels_last), scale)
+    add_windows(
+        plan,
+        rules,
+        source,
+        target,
+        reduction,
+        attrs.transposed,
+        codes and codes.in_memory_order(attrs.channels_last),
+        scale,
+    )
 
 
 class WindowSum(LinearOp):
@@ -134,8 +158,19 @@ class WindowArgmax(WindowMax):
     def results(self, attrs: Windows, *tensors: Any) -> Sequence[Layout]:
         values = resized(tensors[0], attrs)
         lengths = tensors[0].shape[len(values.shape) - len(attrs.size) :]
-        taps = math.prod(attrs.kernel or [adaptive_taps(length, count) for length, count in zip(lengths, attrs.size, strict=True) if count])
-        dtype = torch.uint8 if taps <= 2**8 else torch.int16 if taps <= 2**15 else torch.int32 if taps <= 2**31 else torch.int64
+        taps = math.prod(
+            attrs.kernel
+            or [adaptive_taps(length, count) for length, count in zip(lengths, attrs.size, strict=True) if count]
+        )
+        dtype = (
+            torch.uint8
+            if taps <= 2**8
+            else torch.int16
+            if taps <= 2**15
+            else torch.int32
+            if taps <= 2**31
+            else torch.int64
+        )
         return values, values._replace(dtype=dtype)
 
 
@@ -153,7 +188,13 @@ class _ThroughWinners(Op):
             _build(plan, attrs, "unpool", plan.inputs[1])
         else:
             source, codes = plan.inputs
-            _build_winners(plan, attrs, source.shape[len(source.shape) - len(attrs.size) :], codes, source.in_memory_order(attrs.channels_last))
+            _build_winners(
+                plan,
+                attrs,
+                source.shape[len(source.shape) - len(attrs.size) :],
+                codes,
+                source.in_memory_order(attrs.channels_last),
+            )
 
     def save(self, attrs: Windows, inputs: Tensors, outputs: Tensors) -> Tensors:
         return inputs[1:]
@@ -169,7 +210,14 @@ class _ThroughWinners(Op):
 def _build_winners(plan: Plan, attrs: Windows, lengths: Sequence[int], codes: Buffer, source: Buffer | None) -> None:
     rank, last = len(codes.shape), attrs.channels_last
     rules = per_axis(_rules(attrs, lengths, codes.shape[rank - len(lengths) :])[0], SAME, rank, last)
-    add_winners(plan, rules, per_axis(lengths, 1, rank, last), codes.in_memory_order(last), source, plan.outputs[0].in_memory_order(last))
+    add_winners(
+        plan,
+        rules,
+        per_axis(lengths, 1, rank, last),
+        codes.in_memory_order(last),
+        source,
+        plan.outputs[0].in_memory_order(last),
+    )
 
 
 class WinnerIndices(Op):

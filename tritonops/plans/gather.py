@@ -44,7 +44,7 @@ def add_gather(
     if reduction == COPY:
         buffers = [buffer and buffer.as_bits() for buffer in buffers]
     source, source_codes, target, _ = buffers
-    itemsize = max(buffer.dtype.itemsize for buffer in buffers if buffer is not None)
+    itemsize = target.dtype.itemsize
     full = VECTOR_BYTES // itemsize
     row_vector = math.gcd(full, target.shape[-1])
     in_rows = row_vector == full or (rules[-1] == SAME and row_vector > 1)
@@ -65,7 +65,18 @@ def add_gather(
     choice = plan.choose("gather", shape_class, CONFIGS, default, lambda choice: choice.kwargs["BYTES"] >= itemsize)
     vector = vector_of(choice)
     block = 32 * choice.num_warps * choice.kwargs["VECTORS"]
-    spec = GatherSpec(block, vector, in_rows, tuple(rules), counts is not None, spread(counts or [1] * len(rules), 1), reduction, search_steps)
+    one_source_row = source_codes is None and (counts is None or all(rule == SAME for rule in rules[:-1]))
+    rows = 1 if in_rows else 2 if len(rules) > 1 and target.shape[-1] >= full and one_source_row else 0
+    spec = GatherSpec(
+        block,
+        vector,
+        rows,
+        tuple(rules),
+        counts is not None,
+        spread(counts or [1] * len(rules), 1),
+        reduction,
+        search_steps,
+    )
 
     def strides(buffer: Buffer | None) -> tuple[Any, ...] | None:
         # Without a unit stride Triton keeps a thread's loads with its store, and converts nothing.
@@ -74,7 +85,9 @@ def add_gather(
     extents = [*target.shape[:-1], target.shape[-1] // vector] if in_rows else target.shape
     arguments = (math.prod(extents), extents_of(extents), strides(source), strides(source_codes), spread(facts, None))
     arguments += (Divisor(radix or 1) if source_codes is not None else None, Bits(fill), scale)  # type: ignore[assignment]
-    plan.launch(gather_kernel, ceil_div(target.numel, block * vector), choice.num_warps, buffers, arguments, spec, reach=reach)
+    plan.launch(
+        gather_kernel, ceil_div(target.numel, block * vector), choice.num_warps, buffers, arguments, spec, reach=reach
+    )
 
 
 def add_copy(plan: Plan, source: Buffer, target: Buffer) -> Buffer:
@@ -84,4 +97,6 @@ def add_copy(plan: Plan, source: Buffer, target: Buffer) -> Buffer:
 
 
 def made_dense(plan: Plan, source: Buffer) -> Buffer:
-    return source if source.is_dense and source.aligned else add_copy(plan, source, plan.empty(source.shape, source.dtype))
+    return (
+        source if source.is_dense and source.aligned else add_copy(plan, source, plan.empty(source.shape, source.dtype))
+    )

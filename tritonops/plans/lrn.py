@@ -21,7 +21,12 @@ from tritonops.runtime.plan import Plan, config
 MAX_UNROLLED_SIZE = 33
 
 # CHANNELS: per lane. BYTES: the widest access.
-CONFIGS = [config(warps, CHANNELS=channels, BYTES=size) for channels in (4, 8, 16, 32) for size in (16, 8, 4) for warps in (2, 4)]
+CONFIGS = [
+    config(warps, CHANNELS=channels, BYTES=size)
+    for channels in (4, 8, 16, 32)
+    for size in (16, 8, 4)
+    for warps in (2, 4)
+]
 
 
 def window_reach(size: int, channels: int) -> tuple[int, int]:
@@ -30,7 +35,17 @@ def window_reach(size: int, channels: int) -> tuple[int, int]:
 
 
 @functools.lru_cache(256)
-def _spec(block: int, rank: int, axis: int, run: int, width: int, reach: tuple[int, int], beta: float, backward: bool) -> LrnSpec:
+def _spec(
+    block: int,
+    rank: int,
+    axis: int,
+    run: int,
+    width: int,
+    reach: tuple[int, int],
+    beta: float,
+    positive: bool,
+    backward: bool,
+) -> LrnSpec:
     behind, ahead = reach
     split = axis == rank - 1
 
@@ -50,7 +65,20 @@ def _spec(block: int, rank: int, axis: int, run: int, width: int, reach: tuple[i
     spread_sums = spread.reduce({j: i for i, j in enumerate(scaled)}, spread_windows)
     x_cells, grad_cells = (tuple(places(part)[j] for j in scaled) for part in (x, grad))
     programs = squares.program(square_sums), spread.program(spread_sums)
-    return LrnSpec(block, axis, beta, x, grad, patch(range(run)), tuple(scaled), x_cells, grad_cells, *programs, -scaled[0])
+    return LrnSpec(
+        block,
+        axis,
+        beta,
+        positive,
+        x,
+        grad,
+        patch(range(run)),
+        tuple(scaled),
+        x_cells,
+        grad_cells,
+        *programs,
+        -scaled[0],
+    )
 
 
 def _launch(plan: Plan, axis: int, buffers: Sequence[Any], attrs: Any, peaks: Buffer | None = None) -> None:
@@ -61,24 +89,49 @@ def _launch(plan: Plan, axis: int, buffers: Sequence[Any], attrs: Any, peaks: Bu
     reach = window_reach(attrs.size, target.shape[axis])
 
     def width_of(choice: triton.Config) -> int:
-        return max(1, min(vector, int(choice.kwargs["BYTES"]) // itemsize, choice.kwargs["CHANNELS"] if split else vector))
+        return max(
+            1, min(vector, int(choice.kwargs["BYTES"]) // itemsize, choice.kwargs["CHANNELS"] if split else vector)
+        )
 
     def fits(choice: triton.Config) -> bool:
         values = (choice.kwargs["CHANNELS"] + sum(reach) * (1 + backward)) * (1 if split else width_of(choice))
-        return values * (1 + backward) <= 160 and (choice.kwargs["BYTES"] == 16 or choice.kwargs["BYTES"] < vector * itemsize)
+        return values * (1 + backward) <= 160 and (
+            choice.kwargs["BYTES"] == 16 or choice.kwargs["BYTES"] < vector * itemsize
+        )
 
-    default = config(CHANNELS=8, BYTES=16) if split else config(CHANNELS=16 if vector == 1 else 8, BYTES=16 if vector == 1 else 8 if sum(reach) <= 8 else 4)
+    default = (
+        config(CHANNELS=8, BYTES=16)
+        if split
+        else config(CHANNELS=16 if vector == 1 else 8, BYTES=16 if vector == 1 else 8 if sum(reach) <= 8 else 4)
+    )
     name = f"{'backward' if backward else 'forward'} {'channels-last' if split else 'planar'}"
     shape_class = f"{name} size={attrs.size} {type_tag(target)} vector={vector}"
     choice = plan.choose("lrn" if peaks is None else "lrn_repair", shape_class, CONFIGS, default, fits)
     width = width_of(choice)
-    spec = _spec(32 * choice.num_warps, len(target.shape), axis, choice.kwargs["CHANNELS"], width, reach, attrs.beta, backward)
+    spec = _spec(
+        32 * choice.num_warps,
+        len(target.shape),
+        axis,
+        choice.kwargs["CHANNELS"],
+        width,
+        reach,
+        attrs.beta,
+        attrs.k > 1e-30 and attrs.alpha >= 0,
+        backward,
+    )
     counts = [ceil_div(size, step) for size, step in zip(target.shape, spec.target.step, strict=True)]
     if peaks is not None:
         del counts[axis]
     lanes = math.prod(counts)
     sizes = (*target.shape[:-1], Multiple(target.shape[-1], width))
-    arguments = (lanes, extents_of(counts), sizes, tuple(strides_for(buffer, width) for buffer in buffers), attrs.alpha / attrs.size, attrs.k)
+    arguments = (
+        lanes,
+        extents_of(counts),
+        sizes,
+        tuple(strides_for(buffer, width) for buffer in buffers),
+        attrs.alpha / attrs.size,
+        attrs.k,
+    )
     kernel, pointers = (lrn_kernel, buffers) if peaks is None else (lrn_repair_kernel, (*buffers, peaks))
     plan.launch(kernel, ceil_div(lanes, spec.block), choice.num_warps, pointers, arguments, spec)
 
@@ -86,16 +139,23 @@ def _launch(plan: Plan, axis: int, buffers: Sequence[Any], attrs: Any, peaks: Bu
 def add_lrn(plan: Plan, x: Buffer, grad: Buffer | None, target: Buffer, attrs: Any) -> None:
     order = memory_order(len(x.shape), attrs.channels_last)
     channel = Rule("window")
-    rules, buffers = merged([channel if axis == 1 else SAME for axis in order], [b and b.permute(order) for b in (x, grad, target)])
+    rules, buffers = merged(
+        [channel if axis == 1 else SAME for axis in order], [b and b.permute(order) for b in (x, grad, target)]
+    )
     _launch(plan, rules.index(channel), buffers, attrs)
 
 
-def add_cudnn_lrn(plan: Plan, x: Buffer, y: Buffer | None, grad: Buffer | None, target: Buffer, peaks: Buffer, attrs: Any) -> None:
+def add_cudnn_lrn(
+    plan: Plan, x: Buffer, y: Buffer | None, grad: Buffer | None, target: Buffer, peaks: Buffer, attrs: Any
+) -> None:
     """Forward, or with `y` and `grad` backward."""
     # Staging through a planar copy costs far less than cuDNN's channels-last kernel, at 11 times.
     result = target if target.is_dense else plan.empty(target.shape, target.dtype)
     shape = (*x.shape[:2], math.prod(x.shape[2:]))
-    dense = [buffer and made_dense(plan, buffer).view(shape, (shape[1] * shape[2], shape[2], 1)) for buffer in (x, y, grad, result)]
+    dense = [
+        buffer and made_dense(plan, buffer).view(shape, (shape[1] * shape[2], shape[2], 1))
+        for buffer in (x, y, grad, result)
+    ]
     plan.steps.append(LrnCall(dense, attrs.size, attrs.alpha, attrs.beta, attrs.k))
     _launch(plan, 1, (dense[0], dense[2], dense[3]), attrs, made_dense(plan, peaks))
     if result is not target:

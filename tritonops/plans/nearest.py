@@ -38,12 +38,20 @@ def _study(length: int, resized: int, factor: float, mode: str) -> _Axis:
     most = int(np.unique(sources, return_counts=True)[1].max())
     up = Rule("window", most, most) if np.array_equal(sources, index // most) else None
     step = max(1, round(float(ratio)))
-    down = Rule("window", 1, step, before=-int(sources[0])) if np.array_equal(sources, sources[0] + index * step) else None
+    down = (
+        Rule("window", 1, step, before=-int(sources[0])) if np.array_equal(sources, sources[0] + index * step) else None
+    )
     return _Axis(float(ratio), most, up, down)
 
 
 def add_nearest(
-    plan: Plan, source: Buffer, target: Buffer, factors: Sequence[float], mode: str, transposed: bool, channels_last: bool
+    plan: Plan,
+    source: Buffer,
+    target: Buffer,
+    factors: Sequence[float],
+    mode: str,
+    transposed: bool,
+    channels_last: bool,
 ) -> None:
     """`factors` has one scale per trailing axis, or 0 where the sizes set it."""
     rank = len(source.shape)
@@ -63,7 +71,9 @@ def add_nearest(
                 break
             scales = "x".join(str(rule.stride) for rule in periodic)
             shape_class = f"{'up' if is_up else 'down'}{'.T' * transposed} {scales} bytes={target.dtype.itemsize} vector={target.vector}"
-            if not plan.choose("nearest", shape_class + " channels-last" * channels_last, CONFIGS, CONFIGS[0]).kwargs["STENCIL"]:
+            if not plan.choose("nearest", shape_class + " channels-last" * channels_last, CONFIGS, CONFIGS[0]).kwargs[
+                "STENCIL"
+            ]:
                 break
             source, target = source.as_bits(), target.as_bits()
         add_windows(plan, rules, source, target, _SUM if sums else COPY, transposed != is_up)

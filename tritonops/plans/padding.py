@@ -36,8 +36,20 @@ def add_constant_pad(plan: Plan, source: Buffer, target: Buffer, before: Sequenc
         if rules[-1] != SAME:
             of = vector if aligned and axis == len(before) - 1 else 1
             facts.append((Multiple(length, of), Multiple(shift, of)))
-    fill = torch.full((), value, dtype=source.dtype, device="cpu").view(source.as_bits().dtype).item() if value != 0 or str(value) == "-0.0" else 0
-    add_gather(plan, rules, facts, (source, None, target, None), aligned_rows=aligned, fill=int(fill), reach=2 * max(map(abs, before)))
+    fill = (
+        torch.full((), value, dtype=source.dtype, device="cpu").view(source.as_bits().dtype).item()
+        if value != 0 or str(value) == "-0.0"
+        else 0
+    )
+    add_gather(
+        plan,
+        rules,
+        facts,
+        (source, None, target, None),
+        aligned_rows=aligned,
+        fill=int(fill),
+        reach=2 * max(map(abs, before)),
+    )
 
 
 def add_cudnn_pad(plan: Plan, source: Buffer, target: Buffer, before: Sequence[int]) -> None:
@@ -45,7 +57,9 @@ def add_cudnn_pad(plan: Plan, source: Buffer, target: Buffer, before: Sequence[i
     plan.steps.append(PadCall(*_joined(made_dense(plan, source), target, before)))
 
 
-def add_border_pad(plan: Plan, source: Buffer, target: Buffer, before: Sequence[int], mode: str, transposed: bool) -> None:
+def add_border_pad(
+    plan: Plan, source: Buffer, target: Buffer, before: Sequence[int], mode: str, transposed: bool
+) -> None:
     """The modes that copy from the input: reflect, replicate and circular."""
     original, padded = (target, source) if transposed else (source, target)
     rules: list[Rule] = []

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from tritonops.kernels.patches import Patch, Program
 
 
-def make_patch(offsets: Sequence[Sequence[int]], step: Sequence[int], width: int, split: bool, checked: Sequence[bool]) -> Patch:
+def make_patch(
+    offsets: Sequence[Sequence[int]], step: Sequence[int], width: int, split: bool, checked: Sequence[bool]
+) -> Patch:
     """The patch that covers a box of offsets with aligned runs of at most `width` elements."""
     runs = [(0, width)]
     if split:

@@ -49,14 +49,26 @@ def add_reduce(
         partial = plan.empty(shape, source.dtype if reduction.kind == "max" else compute_dtype(source.dtype))
         codes = target_codes and plan.empty(shape, target_codes.dtype)
         chunks = [*rules[:axis], Rule("window", chunk, chunk), *rules[axis + 1 :]]
-        add_reduce(plan, chunks, (source, source_codes, partial, codes), dataclasses.replace(reduction, root=None), fill, radix)
+        add_reduce(
+            plan, chunks, (source, source_codes, partial, codes), dataclasses.replace(reduction, root=None), fill, radix
+        )
         rest = dataclasses.replace(reduction, power=None)
-        add_reduce(plan, rules, (partial, codes, target, target_codes), rest, fill if rest.kind == "max" else 0, (radix or 1) * chunk, scale)
+        add_reduce(
+            plan,
+            rules,
+            (partial, codes, target, target_codes),
+            rest,
+            fill if rest.kind == "max" else 0,
+            (radix or 1) * chunk,
+            scale,
+        )
         return
 
     full = VECTOR_BYTES // source.dtype.itemsize
     if innermost:
-        starts_aligned = rule == WHOLE or (rule.kind == "window" and rule == Rule("window", rule.kernel, rule.kernel) and rule.kernel % full == 0)
+        starts_aligned = rule == WHOLE or (
+            rule.kind == "window" and rule == Rule("window", rule.kernel, rule.kernel) and rule.kernel % full == 0
+        )
         vector, width = 1, full if source.vector == full and starts_aligned else 1
     else:
         vector = width = math.gcd(full, target.shape[-1])

@@ -21,20 +21,46 @@ _A = -0.75  # the bicubic kernel's parameter
 _WEIGHTS: dict[str, Polynomials] = {
     "nearest": ((1.0,),),
     "bilinear": ((-1.0, 1.0), (1.0, 0.0)),
-    "bicubic": ((_A, -2 * _A, _A, 0.0), (_A + 2, -_A - 3, 0.0, 1.0), (-_A - 2, 2 * _A + 3, -_A, 0.0), (-_A, _A, 0.0, 0.0)),
+    "bicubic": (
+        (_A, -2 * _A, _A, 0.0),
+        (_A + 2, -_A - 3, 0.0, 1.0),
+        (-_A - 2, 2 * _A + 3, -_A, 0.0),
+        (-_A, _A, 0.0, 0.0),
+    ),
 }
 
 # A lane per pixel: ROWS pixels down a column, CHANNELS at a time. MERGE joins taps before atomics.
-LANE_CONFIGS = [
+CONFIGS = [
     config(warps, CHANNELS=channels, ROWS=rows, MERGE=merge)
-    for channels, rows, warps in [(1, 1, 4), (1, 2, 4), (1, 4, 4), (2, 2, 4), (2, 4, 4), (4, 1, 4), (4, 1, 8), (4, 2, 4), (4, 2, 2), (4, 4, 2), (8, 1, 4), (8, 2, 4)]
+    for channels, rows, warps in [
+        (1, 1, 4),
+        (1, 2, 4),
+        (1, 4, 4),
+        (2, 2, 4),
+        (2, 4, 4),
+        (4, 1, 4),
+        (4, 1, 8),
+        (4, 2, 4),
+        (4, 2, 2),
+        (4, 4, 2),
+        (8, 1, 4),
+        (8, 2, 4),
+    ]
     for merge in (0, 1)
 ]
 # Threads across the channels of a channels-last input: PIXELS per program, ROWS for each of those.
-VECTOR_CONFIGS = [
+CONFIGS += [
     config(4, CHANNELS=channels, PIXELS=held // channels, ROWS=rows, MERGE=merge)
     for channels in (4, 8, 16, 32, 64)
-    for held, rows, merge in [(512, 1, 0), (1024, 1, 0), (2048, 1, 0), (512, 2, 0), (512, 4, 0), (512, 2, 1), (512, 4, 1)]
+    for held, rows, merge in [
+        (512, 1, 0),
+        (1024, 1, 0),
+        (2048, 1, 0),
+        (512, 2, 0),
+        (512, 4, 0),
+        (512, 2, 1),
+        (512, 4, 1),
+    ]
 ]
 
 
@@ -44,7 +70,9 @@ def _derivative(polynomials: Polynomials, order: int) -> Polynomials:
     return polynomials
 
 
-def _pixel_layout(where: Coordinates, samples: int, size: Sequence[int], per_sample: bool) -> tuple[tuple[Any, ...], int]:
+def _pixel_layout(
+    where: Coordinates, samples: int, size: Sequence[int], per_sample: bool
+) -> tuple[tuple[Any, ...], int]:
     """(what `lane_pixels` reads, programs). With `per_sample` no program spans two samples."""
     counts = [*size[:-2], ceil_div(size[-2], where.rows), size[-1]]
     used = math.prod(counts)
@@ -80,7 +108,9 @@ def add_affine_grid(plan: Plan, source: Buffer, target: Buffer, align_corners: b
     layout, programs = _pixel_layout(where, grid.shape[0], grid.shape[1:-1], True)
     written = _theta_partials(plan, target, programs) if transposed else target
     strides = (source.strides, _coordinate_strides(target, "theta" if transposed else "grid", True))
-    plan.launch(affine_grid_kernel, programs, 4, (source, written), (layout, strides), where, reach=programs * where.block)
+    plan.launch(
+        affine_grid_kernel, programs, 4, (source, written), (layout, strides), where, reach=programs * where.block
+    )
     if transposed:
         _add_partial_sum(plan, written, target)
 
@@ -95,7 +125,9 @@ def _flat_image(image: Buffer) -> Buffer | None:
     return image
 
 
-def _add_restage(plan: Plan, source: Buffer, target: Buffer, peaks: Buffer | None = None, precision: int | None = None) -> None:
+def _add_restage(
+    plan: Plan, source: Buffer, target: Buffer, peaks: Buffer | None = None, precision: int | None = None
+) -> None:
     images = [_flat_image(source), _flat_image(target)]
     assert images[0] is not None
     samples, pixels, channels = images[0].shape
@@ -121,7 +153,7 @@ class _Sampling:
         # once samples outnumber pixels.
         dense = math.prod(attrs.size) >= 2 * math.prod(self.input_size)
         self.staged = not last and dense and self.channels >= 8 and vector >= 4 and _flat_image(x) is not None
-        self.across = self.staged or (last and self.channels >= 4)
+        by_channel = self.staged or (last and self.channels >= 4)
         rank, tall = len(attrs.size), attrs.size[-2] >= 16
         taps = len(_WEIGHTS[attrs.mode]) ** rank
         merges = scatters and attrs.mode == "bilinear"
@@ -130,24 +162,51 @@ class _Sampling:
         def fits(choice: triton.Config) -> bool:
             sizes = choice.kwargs
             held = sizes["CHANNELS"] * sizes.get("PIXELS", 32 * choice.num_warps) // (32 * choice.num_warps)
-            least = min(covering, 32) if self.across else covering if covering <= 4 else 1
+            across = "PIXELS" in sizes
+            if across != by_channel and not (last and self.channels < 8):
+                return False
+            least = min(covering, 32) if across else covering if covering <= 4 else 1
             merge_ok = not sizes["MERGE"] or merges
-            return least <= sizes["CHANNELS"] <= covering and merge_ok and (tall or sizes["ROWS"] == 1) and held * sizes["ROWS"] * taps <= 64
+            return (
+                least <= sizes["CHANNELS"] <= covering
+                and merge_ok
+                and (tall or sizes["ROWS"] == 1)
+                and held * sizes["ROWS"] * taps <= 64
+            )
 
-        if self.across:
+        if by_channel:
             channels = min(covering, 32)
             default = config(CHANNELS=channels, PIXELS=(1024 if taps <= 4 else 512) // channels, ROWS=1, MERGE=0)
         else:
-            default = config(CHANNELS=min(covering, 4 if taps <= 8 else 2), ROWS=2 if tall and taps <= 4 else 1, MERGE=int(merges))
+            default = config(
+                CHANNELS=min(covering, 4 if taps <= 8 else 2), ROWS=2 if tall and taps <= 4 else 1, MERGE=int(merges)
+            )
         layout = "staged" if self.staged else "channels-last" if last else "planar"
-        shape_class = f"{name} {attrs.source} {attrs.mode} {rank}d {layout} {type_tag(x)} channels={covering}{' tall' * tall}"
-        self.choice = plan.choose("sampler", shape_class, VECTOR_CONFIGS if self.across else LANE_CONFIGS, default, fits)
+        shape_class = (
+            f"{name} {attrs.source} {attrs.mode} {rank}d {layout} {type_tag(x)} channels={covering}{' tall' * tall}"
+        )
+        self.choice = plan.choose("sampler", shape_class, CONFIGS, default, fits)
         sizes = self.choice.kwargs
+        self.across = "PIXELS" in sizes
         self.width = min(vector, sizes["CHANNELS"]) if self.across else 1
-        where = Coordinates(attrs.source, rank, attrs.align_corners, sizes.get("PIXELS", 32 * self.choice.num_warps), sizes["ROWS"])
-        weights, slopes = (tuple(_derivative(_WEIGHTS[attrs.mode], order + extra) for order in attrs.orders) for extra in (0, 1))
+        where = Coordinates(
+            attrs.source, rank, attrs.align_corners, sizes.get("PIXELS", 32 * self.choice.num_warps), sizes["ROWS"]
+        )
+        weights, slopes = (
+            tuple(_derivative(_WEIGHTS[attrs.mode], order + extra) for order in attrs.orders) for extra in (0, 1)
+        )
         merge = bool(sizes["MERGE"])
-        self.spec = SamplerSpec(where, attrs.mode, attrs.padding, sizes["CHANNELS"], attrs.orders, weights, slopes, merge, merge and not self.across)
+        self.spec = SamplerSpec(
+            where,
+            attrs.mode,
+            attrs.padding,
+            sizes["CHANNELS"],
+            attrs.orders,
+            weights,
+            slopes,
+            merge,
+            merge and not self.across,
+        )
         self.layout, self.programs = _pixel_layout(where, self.samples, attrs.size, attrs.source == "theta")
 
     def stage(self, x: Buffer) -> Buffer:
@@ -178,14 +237,24 @@ def add_sample(plan: Plan, x: Buffer, coordinates: Buffer, target: Buffer, attrs
 
 
 def add_sample_backward(
-    plan: Plan, grad: Buffer, x: Buffer, coordinates: Buffer, x_grad: Buffer | None, coordinates_grad: Buffer | None, attrs: Any
+    plan: Plan,
+    grad: Buffer,
+    x: Buffer,
+    coordinates: Buffer,
+    x_grad: Buffer | None,
+    coordinates_grad: Buffer | None,
+    attrs: Any,
 ) -> None:
     if grad.numel == 0:
         for result in filter(None, (x_grad, coordinates_grad)):
             plan.zero(result)
         return
     deterministic = attrs.deterministic and x_grad is not None
-    name = "backward" + ("-input" if coordinates_grad is None else "-coordinates" if x_grad is None else "") + "-exact" * deterministic
+    name = (
+        "backward"
+        + ("-input" if coordinates_grad is None else "-coordinates" if x_grad is None else "")
+        + "-exact" * deterministic
+    )
     sampling = _Sampling(plan, x, attrs, name, x_grad is not None)
 
     sums = peaks = precision = None

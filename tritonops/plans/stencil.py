@@ -17,12 +17,16 @@ from tritonops.runtime.buffers import VECTOR_BYTES, Buffer
 from tritonops.runtime.launch import Divisor, Multiple, strides_for
 from tritonops.runtime.plan import Plan, config
 
-# ROWS and COLS: windows per lane along the last two pooled axes (COLS in whole vectors if planar).
+_TILES = [
+    (1, rows, cols) for rows, cols in [(1, 1), (2, 1), (4, 1), (7, 1), (1, 2), (2, 2), (4, 2), (1, 4), (4, 4), (1, 8)]
+]
+_TILES += [(2, 2, 1), (2, 4, 1), (2, 2, 2), (2, 4, 2)]
+# DEPTH, ROWS and COLS: windows per lane along the last three pooled axes (COLS in whole vectors if planar).
 # BYTES: the widest access. TRANSPOSE: unaligned rows are stored through a shuffle.
 CONFIGS = [
-    config(warps, ROWS=rows, COLS=cols, BYTES=size, TRANSPOSE=transpose)
-    for rows, cols in [(1, 1), (2, 1), (4, 1), (7, 1), (1, 2), (2, 2), (4, 2), (1, 4), (4, 4), (1, 8)]
-    for size in (16, 8)
+    config(warps, DEPTH=depth, ROWS=rows, COLS=cols, BYTES=size, TRANSPOSE=transpose)
+    for depth, rows, cols in _TILES
+    for size in (16, 8, 4)
     for transpose in (0, 1)
     for warps in ((4, 8) if rows * cols == 1 else (4,))
 ]
@@ -51,32 +55,48 @@ def _taps(rule: Rule, cell: int, transposed: bool) -> list[tuple[int, int]]:
     reaches = [(tap * rule.dilation - rule.before, tap) for tap in range(rule.kernel)]
     if not transposed:
         return [(cell * rule.stride + reach, tap) for reach, tap in reaches]
-    return [((cell - reach) // rule.stride, tap) for reach, tap in reversed(reaches) if (cell - reach) % rule.stride == 0]
+    return [
+        ((cell - reach) // rule.stride, tap) for reach, tap in reversed(reaches) if (cell - reach) % rule.stride == 0
+    ]
 
 
 @functools.lru_cache(1024)
-def _spec(block: int, rules: tuple[Rule, ...], tile: _Tile, reduction: Reduction, transposed: bool, fill: float) -> StencilSpec:
+def _spec(
+    block: int, rules: tuple[Rule, ...], tile: _Tile, reduction: Reduction, transposed: bool, fill: float
+) -> StencilSpec:
     split = rules[-1] != SAME
-    source_step, target_step = list(tile.windows), [count * rule.stride for count, rule in zip(tile.windows, rules, strict=True)]
+    source_step, target_step = (
+        list(tile.windows),
+        [count * rule.stride for count, rule in zip(tile.windows, rules, strict=True)],
+    )
     if not transposed:
         source_step, target_step = target_step, source_step
-    taps = [[_taps(rule, cell, transposed) for cell in range(count)] for rule, count in zip(rules, target_step, strict=True)]
+    taps = [
+        [_taps(rule, cell, transposed) for cell in range(count)] for rule, count in zip(rules, target_step, strict=True)
+    ]
     windows = [[[offset for offset, _ in cell] for cell in axis] for axis in taps]
     checked = [rule != SAME or count > 1 for rule, count in zip(rules, tile.windows, strict=True)]
     cells = [range(count) for count in target_step]
     if not split:
         source_step[-1] = target_step[-1] = tile.target_width
-    source = make_patch([sorted(set().union(*axis)) for axis in windows], source_step, tile.source_width, split, checked)
+    source = make_patch(
+        [sorted(set().union(*axis)) for axis in windows], source_step, tile.source_width, split, checked
+    )
     target = make_patch(cells, target_step, tile.target_width, split, checked)
 
-    radices = [math.prod(rule.kernel for rule in rules[axis + 1 :]) * (rules[axis] != SAME) for axis in range(len(rules))]
+    radices = [
+        math.prod(rule.kernel for rule in rules[axis + 1 :]) * (rules[axis] != SAME) for axis in range(len(rules))
+    ]
     builder = ProgramBuilder(len(source.cells))
     extras: dict[str, Any] = {}
     if reduction.kind == "unpool":
         index = {cell: i for i, cell in enumerate(source.cells)}
         extras["terms"] = tuple(
             tuple(
-                (index[tuple(offset for offset, _ in term)], sum(tap * radix for (_, tap), radix in zip(term, radices, strict=True)))
+                (
+                    index[tuple(offset for offset, _ in term)],
+                    sum(tap * radix for (_, tap), radix in zip(term, radices, strict=True)),
+                )
                 for term in itertools.product(*cell)
             )
             for cell in itertools.product(*taps)
@@ -87,7 +107,9 @@ def _spec(block: int, rules: tuple[Rule, ...], tile: _Tile, reduction: Reduction
     if reduction.kind == "max":
 
         def tag(cell: Sequence[int]) -> int:
-            return sum(offset // rule.dilation * radix for offset, rule, radix in zip(cell, rules, radices, strict=True))
+            return sum(
+                offset // rule.dilation * radix for offset, rule, radix in zip(cell, rules, radices, strict=True)
+            )
 
         extras["source_tags"] = tuple(map(tag, source.cells))
         extras["target_tags"] = tuple(tag([window[0] for window in cell]) for cell in itertools.product(*windows))
@@ -112,6 +134,8 @@ class _Geometry(NamedTuple):
         windows[column] = sizes["COLS"]
         if column > 0:
             windows[column - 1] = sizes["ROWS"]
+        if column > 1:
+            windows[column - 2] = sizes["DEPTH"]
         if last == SAME:
             return _Tile(tuple(windows), vector, vector, True)
         per_vector = vector // math.gcd(vector, last.stride)
@@ -125,18 +149,34 @@ class _Geometry(NamedTuple):
 
     def values(self, tile: _Tile) -> int:
         """How many unpooled elements one thread handles."""
-        spans = ((count - 1) * rule.stride + max(rule.kernel, rule.stride) for count, rule in zip(tile.windows, self.rules, strict=True))
+        spans = (
+            (count - 1) * rule.stride + max(rule.kernel, rule.stride)
+            for count, rule in zip(tile.windows, self.rules, strict=True)
+        )
         return math.prod(spans) * (tile.source_width if self.rules[-1] == SAME else 1)
 
     def fits(self, choice: triton.Config) -> bool:
         tile, sizes = self.tile(choice), choice.kwargs
         overlapping = any(rule.kernel > rule.stride for rule in self.rules)
+        pooled, taps = [rule for rule in self.rules if rule != SAME], math.prod(rule.kernel for rule in self.rules)
         useful = (
             (not sizes["TRANSPOSE"] or not tile.target_aligned)
             and (sizes["BYTES"] == VECTOR_BYTES or self.vector * self.itemsize > sizes["BYTES"])
+            and (sizes["BYTES"] > 4 or (taps > 9 and self.rules[-1] == SAME and self.values(tile) > MAX_VALUES // 3))
             and (sizes["COLS"] < 8 or max(rule.kernel for rule in self.rules) > 5)
+            and (sizes["DEPTH"] == 1 or (overlapping and len(pooled) == 3))
+            and (sizes["ROWS"] == 1 or len(pooled) > 1 or (self.rules[-1] != SAME and sizes["ROWS"] < 7))
+            and (overlapping or sizes["ROWS"] < 7 and (sizes["COLS"] == 1 or self.vector * self.itemsize < 8))
+            and (
+                sizes["COLS"] == 1
+                or self.rules[-1] == SAME
+                or self.vector * self.itemsize * sizes["COLS"] <= 32
+                and sizes["BYTES"] == 16
+            )
         )
-        return useful and self.values(tile) <= (MAX_VALUES if overlapping else MAX_VALUES // 4)
+        # Triton's compile time grows with the cube of the number of accesses.
+        accesses = self.values(tile) // max(tile.source_width, tile.target_width * tile.target_aligned)
+        return useful and accesses <= 64 and self.values(tile) <= (MAX_VALUES if overlapping else MAX_VALUES // 4)
 
     def rule_of_thumb(self, carries_codes: bool) -> triton.Config:
         """Enough windows per lane to share halos and keep loads in flight, within the registers."""
@@ -154,7 +194,7 @@ class _Geometry(NamedTuple):
         budget = MAX_VALUES // 2 if carries_codes else MAX_VALUES * 3 // 4
         for rows, cols in shapes:
             for size in (16, 8):
-                choice = config(ROWS=rows, COLS=cols, BYTES=size, TRANSPOSE=0)
+                choice = config(DEPTH=1, ROWS=rows, COLS=cols, BYTES=size, TRANSPOSE=0)
                 if self.values(self.tile(choice)) <= budget:
                     return choice
         return choice
@@ -184,7 +224,9 @@ def add_stencil(
     window = "x".join("-" if rule == SAME else f"{rule.kernel}/{rule.stride}" for rule in rules)
     name = f"{'lp' if reduction.power or reduction.root else reduction.kind}{'.T' * transposed}"
     shape_class = f"{name} {window} {type_tag(*buffers)} vector={vector}{'' if pooled_aligned else ' ragged'}"
-    choice = plan.choose("stencil", shape_class, CONFIGS, geometry.rule_of_thumb(len(sources + targets) > 2), geometry.fits)
+    choice = plan.choose(
+        "stencil", shape_class, CONFIGS, geometry.rule_of_thumb(len(sources + targets) > 2), geometry.fits
+    )
     tile = geometry.tile(choice)
     spec = _spec(32 * choice.num_warps, geometry.rules, tile, reduction, transposed, fill)
 
@@ -196,7 +238,21 @@ def add_stencil(
     strides += [strides_for(buffer, target_width) for buffer in buffers[2:]]
     counts = [ceil_div(size, step) for size, step in zip(target.shape, spec.target.step, strict=True)]
     lanes = math.prod(counts)
-    arguments = (lanes, extents_of(counts), sizes(source, tile.source_width), sizes(target, target_width), tuple(strides))
+    arguments = (
+        lanes,
+        extents_of(counts),
+        sizes(source, tile.source_width),
+        sizes(target, target_width),
+        tuple(strides),
+    )
     reach = max(step * count for step, count in zip(spec.source.step, counts, strict=True)) + (radix or 1) * MAX_VALUES
     programs = ceil_div(lanes, spec.block)
-    plan.launch(stencil_kernel, programs, choice.num_warps, buffers, (*arguments, radix and Divisor(radix), scale), spec, reach=reach)
+    plan.launch(
+        stencil_kernel,
+        programs,
+        choice.num_warps,
+        buffers,
+        (*arguments, radix and Divisor(radix), scale),
+        spec,
+        reach=reach,
+    )

@@ -28,7 +28,9 @@ def fill_for(reduction: Reduction, dtype: torch.dtype) -> float:
     return math.inf if (reduction.power or 0) < 0 else 0
 
 
-def _add_spread(plan: Plan, rules: Sequence[Rule], buffers: Sequence[Any], reduction: Reduction, **options: Any) -> None:
+def _add_spread(
+    plan: Plan, rules: Sequence[Rule], buffers: Sequence[Any], reduction: Reduction, **options: Any
+) -> None:
     """The transpose of pooling along one axis: each element reads the windows that hold it."""
     axis = next(axis for axis, rule in enumerate(rules) if rule != SAME)
     rule, bins, length = rules[axis], buffers[0].shape[axis], buffers[2].shape[axis]
@@ -41,7 +43,16 @@ def _add_spread(plan: Plan, rules: Sequence[Rule], buffers: Sequence[Any], reduc
         count = ceil_div(rule.dilation * (rule.kernel - 1) + 1, rule.stride)
     if reduction.kind == "unpool":
         reach = max(reach, taps_of(rule, length, bins) * (options["radix"] or 1))
-    add_gather(plan, rules, [facts], buffers, reduction, [count if count <= _MAX_UNROLLED_SOURCES else 0], reach=reach, **options)
+    add_gather(
+        plan,
+        rules,
+        [facts],
+        buffers,
+        reduction,
+        [count if count <= _MAX_UNROLLED_SOURCES else 0],
+        reach=reach,
+        **options,
+    )
 
 
 def add_windows(
@@ -82,7 +93,10 @@ def add_windows(
         )
         inner_codes = source_codes is not None and group[-1] != axes[-1]
         options = {"radix": math.prod(taps[group[-1] + 1 :]) if inner_codes else None, "scale": scale if last else None}
-        part_rules, buffers = merged([rule if axis in group else SAME for axis, rule in enumerate(rules)], (source, source_codes, result, result_codes))
+        part_rules, buffers = merged(
+            [rule if axis in group else SAME for axis, rule in enumerate(rules)],
+            (source, source_codes, result, result_codes),
+        )
         if fits_stencil(part_rules, transposed):
             add_stencil(plan, part_rules, buffers, part, transposed, fill_for(part, source.dtype), **options)  # type: ignore[arg-type]
         elif transposed:
@@ -92,15 +106,31 @@ def add_windows(
         source, source_codes = result, result_codes
 
 
-def add_winners(plan: Plan, rules: Sequence[Rule], lengths: Sequence[int], codes: Buffer, source: Buffer | None, target: Buffer) -> None:
+def add_winners(
+    plan: Plan, rules: Sequence[Rule], lengths: Sequence[int], codes: Buffer, source: Buffer | None, target: Buffer
+) -> None:
     """Fills `target` with the source's value at each winner or, with no source, its index."""
     facts = tuple(
         None if rule == SAME else (length, Divisor(bins), Divisor(taps_of(rule, length, bins)))
         for rule, length, bins in zip(rules, lengths, codes.shape, strict=True)
     )
     plane = [1 if rule == SAME else length for rule, length in zip(rules, lengths, strict=True)]
-    strides = source.strides if source else tuple(math.prod(plane[axis + 1 :]) * (rule != SAME) for axis, rule in enumerate(rules))
-    reach = max(math.prod(plane), *((length + 1) * (bins + 1) for rule, length, bins in zip(rules, lengths, codes.shape, strict=True) if rule.kind == "adaptive"), 0)
+    strides = (
+        source.strides
+        if source
+        else tuple(math.prod(plane[axis + 1 :]) * (rule != SAME) for axis, rule in enumerate(rules))
+    )
+    reach = max(
+        math.prod(plane),
+        *(
+            (length + 1) * (bins + 1)
+            for rule, length, bins in zip(rules, lengths, codes.shape, strict=True)
+            if rule.kind == "adaptive"
+        ),
+        0,
+    )
     spec = WinnersSpec(512, tuple(rules))
     arguments = (target.numel, extents_of(target.shape), codes.strides, strides, facts)
-    plan.launch(winners_kernel, ceil_div(target.numel, spec.block), 4, (codes, source, target), arguments, spec, reach=reach)
+    plan.launch(
+        winners_kernel, ceil_div(target.numel, spec.block), 4, (codes, source, target), arguments, spec, reach=reach
+    )

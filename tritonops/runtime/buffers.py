@@ -61,7 +61,9 @@ class Buffer(NamedTuple):
     @property
     def span(self) -> int:
         """A bound on every index and offset into this buffer."""
-        return max(self.numel, 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)))
+        return max(
+            self.numel, 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        )
 
     @property
     def is_dense(self) -> bool:
@@ -102,4 +104,7 @@ class Buffer(NamedTuple):
 
 
 def buffers_of(tensors: Sequence[torch.Tensor]) -> list[Buffer]:
-    return [Buffer(slot, tuple(t.shape), t.stride(), t.dtype, t.data_ptr() % VECTOR_BYTES == 0) for slot, t in enumerate(tensors)]
+    return [
+        Buffer(slot, tuple(t.shape), t.stride(), t.dtype, t.data_ptr() % VECTOR_BYTES == 0)
+        for slot, t in enumerate(tensors)
+    ]

@@ -49,7 +49,9 @@ class Operator:
     autocast: "fp32", "promote" or None, as torch treats the function.
     """
 
-    def __init__(self, name: str, check: Callable[..., Call], plain: Callable[..., Any], autocast: str | None = None) -> None:
+    def __init__(
+        self, name: str, check: Callable[..., Call], plain: Callable[..., Any], autocast: str | None = None
+    ) -> None:
         self.name, self.check, self.plain, self.autocast = name, check, plain, autocast
 
 
@@ -72,17 +74,25 @@ def _autocast_dtype(operator: Operator, tensors: tuple[Tensor, ...]) -> torch.dt
 
 
 def _cast(dtype: torch.dtype, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple([t.to(dtype) if t.dtype in (torch.float16, torch.bfloat16) else t for t in tensors])  # noqa: C409
+    return tuple([t.to(dtype) if t.dtype in (torch.float16, torch.bfloat16) else t for t in tensors])
 
 
 def resolve(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> Call:
     """Checks a call and settles its route."""
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"{operator.name}: expected a Tensor as input, grid, theta or flow, got {type(tensor).__name__}")
+            raise TypeError(
+                f"{operator.name}: expected a Tensor as input, grid, theta or flow, got {type(tensor).__name__}"
+            )
     if (dtype := _autocast_dtype(operator, tensors)) is not None:
         call = resolve(operator, _cast(dtype, tensors), arguments)
-        return Call(call.op, call.attrs, lambda *inputs: dispatch(operator, _cast(dtype, inputs), arguments), call.route, call.reason)
+        return Call(
+            call.op,
+            call.attrs,
+            lambda *inputs: dispatch(operator, _cast(dtype, inputs), arguments),
+            call.route,
+            call.reason,
+        )
     call = operator.check(*tensors, *arguments)
     if call.route == "torch":
         reason = call.reason
@@ -126,11 +136,25 @@ def dispatch(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[A
         return perform_watched(operator.name, resolve(operator, tensors, arguments), tensors)
     try:
         # marshal is quick, takes lists, and tells 2 from 2.0 and True.
-        key: Any = (operator, dumps(arguments, 2), is_grad_enabled(), _is_any_autocast_enabled(), forward_ad._current_level)
+        key: Any = (
+            operator,
+            dumps(arguments, 2),
+            is_grad_enabled(),
+            _is_any_autocast_enabled(),
+            forward_ad._current_level,
+        )
         for t in tensors:
             if type(t) not in PLAIN_TYPES:
                 raise ValueError
-            key += (_dispatch_keys(t).raw_repr(), t.shape, t.stride(), t.dtype, t.get_device(), t.requires_grad, t.data_ptr() & 15)
+            key += (
+                _dispatch_keys(t).raw_repr(),
+                t.shape,
+                t.stride(),
+                t.dtype,
+                t.get_device(),
+                t.requires_grad,
+                t.data_ptr() & 15,
+            )
     except (ValueError, RuntimeError):  # an argument or a tensor that has no key
         key = None
     if (run := cache.get(key)) is None:
@@ -138,7 +162,9 @@ def dispatch(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[A
     return run(*tensors)[0]
 
 
-def _prepare(key: Any, operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> Callable[..., Any]:
+def _prepare(
+    key: Any, operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]
+) -> Callable[..., Any]:
     if any(type(argument) is torch.Size for argument in arguments):
         arguments = tuple(tuple(argument) if type(argument) is torch.Size else argument for argument in arguments)
         return lambda *inputs: (dispatch(operator, inputs, arguments),)

@@ -69,7 +69,10 @@ def strides_for(buffer: Buffer | None, width: int) -> tuple[Any, ...] | None:
     if buffer.vector < min(width, VECTOR_BYTES // buffer.dtype.itemsize):
         return buffer.strides
     of = min(width, buffer.vector)
-    return (*(Multiple(stride * (size > 1), of) for size, stride in zip(buffer.shape[:-1], buffer.strides, strict=False)), Static(1))
+    return (
+        *(Multiple(stride * (size > 1), of) for size, stride in zip(buffer.shape[:-1], buffer.strides, strict=False)),
+        Static(1),
+    )
 
 
 class _Traced:

@@ -25,8 +25,23 @@ CACHE_SIZE = 4096
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _LIBRARY = torch.library.Library("tritonops", "DEF")
-_SCHEMA_TYPES = {int: "int", float: "float", bool: "bool", str: "str", tuple[int, ...]: "SymInt[]", tuple[float, ...]: "float[]"}
-_SPECIAL_KEYS = ("Negative", "Conjugate", "ZeroTensor", "Batched", "FuncTorchBatched", "FuncTorchGradWrapper", "Functionalize")
+_SCHEMA_TYPES = {
+    int: "int",
+    float: "float",
+    bool: "bool",
+    str: "str",
+    tuple[int, ...]: "SymInt[]",
+    tuple[float, ...]: "float[]",
+}
+_SPECIAL_KEYS = (
+    "Negative",
+    "Conjugate",
+    "ZeroTensor",
+    "Batched",
+    "FuncTorchBatched",
+    "FuncTorchGradWrapper",
+    "Functionalize",
+)
 _SPECIAL = functools.reduce(
     lambda keys, name: keys.add(torch._C._parse_dispatch_key(name)),  # type: ignore[attr-defined]
     _SPECIAL_KEYS,
@@ -166,7 +181,10 @@ class Op:
 
     def fake(self, attrs: Any, *tensors: Tensor) -> Tensors:
         layouts = self.results(attrs, *tensors)
-        return [tensors[0].new_empty_strided(shape, dense_strides(shape, last), dtype=dtype) for shape, dtype, last in layouts]
+        return [
+            tensors[0].new_empty_strided(shape, dense_strides(shape, last), dtype=dtype)
+            for shape, dtype, last in layouts
+        ]
 
     def _autograd(self, attrs: Any, *tensors: Tensor) -> Tensors:
         """Records the call as a built-in op does, on this level of torch.func alone.
@@ -189,7 +207,10 @@ class Op:
     def _vmap(self, info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Any, Any]:
         attrs, tensors = self.split(arguments)
         size = info.batch_size
-        tensors = [t.expand(size, *t.shape) if dim is None else t.movedim(dim, 0) for t, dim in zip(tensors, dims, strict=False)]
+        tensors = [
+            t.expand(size, *t.shape) if dim is None else t.movedim(dim, 0)
+            for t, dim in zip(tensors, dims, strict=False)
+        ]
         if self.per_sample:
             samples = tensors[0].shape[1]
             results = self._dispatched(self.batched(attrs), *[t.flatten(0, 1) for t in tensors])
