@@ -16,7 +16,7 @@ from tritonops.bench import peers
 from tritonops.bench.timing import Timer, copy_rate, stamp
 from tritonops.bench.workloads import SAMPLERS, Row, copies_for, first, run
 from tritonops.functional import pad_transform
-from tritonops.runtime import op, tables
+from tritonops.runtime.op import forget_tuning
 
 
 def _pad_transform(row: Row, backend: str) -> Callable[..., Any] | None:
@@ -52,8 +52,7 @@ _ready: dict[tuple[int, str], Callable[..., Any]] = {}  # in each worker
 def _settings(provider: str) -> Iterator[None]:
     def tune(setting: str) -> None:
         os.environ["TRITONOPS_TUNING"] = setting
-        tables.tuned_for.cache_clear()
-        op.cache.clear()
+        forget_tuning()
 
     earlier = os.environ.get("TRITONOPS_TUNING", "")
     tune("off" if provider == "untuned" else earlier)

@@ -133,8 +133,7 @@ class Sweep:
             self.tuned[choice.key] = best[0]
             self.done.add(choice.key)
             tables.record(self.path, self.gpu, choice.key, best[0])
-            tables.tuned_for.cache_clear()
-            op.cache.clear()
+            op.forget_tuning()
 
     def run(self, jobs: Sequence[Job], budget: float | None = None) -> list[Trial]:
         """Other processes compile ahead while this one times."""

@@ -62,7 +62,9 @@ class Buffer(NamedTuple):
     def span(self) -> int:
         """A bound on every index and offset into this buffer."""
         return max(
-            self.numel, 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+            self.numel,
+            *self.strides,
+            1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)),
         )
 
     @property

@@ -60,6 +60,12 @@ def remember(key: Any, value: Any) -> Any:
     return value
 
 
+def forget_tuning() -> None:
+    """Has the next calls read the tuning tables again."""
+    tables.tuned_for.cache_clear()
+    cache.clear()
+
+
 def is_traced() -> bool:
     """Whether a tracer, a dispatch mode or a torch.func transform has to see our ops."""
     return bool(

@@ -1,0 +1,156 @@
+"""Whole models with and without `accelerate`: step time and peak memory, bf16 autocast, channels-last.
+
+Needs torchvision and timm. Worker processes warm up together, then time one at a time.
+"""
+
+import argparse
+import contextlib
+import copy
+import itertools
+import multiprocessing
+import re
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from tabulate import tabulate
+from torch.utils._pytree import tree_leaves
+from tqdm import tqdm
+
+import tritonops
+from tritonops.bench.timing import stamp
+
+# name -> (large batch, one sample's shape)
+MODELS = {
+    "inception_v3": (128, (3, 299, 299)),
+    "googlenet": (128, (3, 224, 224)),
+    "s3d": (16, (3, 16, 224, 224)),
+    "vgg16": (128, (3, 224, 224)),
+    "poolformer_s12": (128, (3, 224, 224)),
+    "resnet18": (256, (3, 224, 224)),
+    "raft_large": (6, (3, 368, 496)),
+    "retinanet_resnet50_fpn": (4, (3, 640, 800)),
+}
+
+
+class Case(NamedTuple):
+    model: str
+    batch: int
+    mode: str
+    execution: str
+
+
+def build(name: str) -> torch.nn.Module:
+    import torchvision
+
+    if name == "poolformer_s12":
+        import timm
+
+        return timm.create_model(name)
+    options: dict[str, Any] = {"init_weights": False} if name in ("inception_v3", "googlenet") else {}
+    return torchvision.models.get_model(name, **({"weights_backbone": None} if "fpn" in name else options))
+
+
+def make_inputs(case: Case) -> list[tuple[Any, ...]]:
+    """Argument tuples to cycle through. The detector's images change shape each step."""
+    shape = MODELS[case.model][1]
+    if "fpn" in case.model:
+        targets = [
+            {"boxes": torch.tensor([[20.0, 30, 300, 400]]).cuda(), "labels": torch.tensor([1]).cuda()}
+        ] * case.batch
+        return [([torch.rand(3, shape[1], shape[2] + 40 * i, device="cuda")] * case.batch, targets) for i in range(4)]
+    x = torch.randn(case.batch, *shape[1:], shape[0], device="cuda").movedim(-1, 1)
+    return [(x, x.flip(-1))] if "raft" in case.model else [(x,)]
+
+
+def make_step(model: torch.nn.Module, case: Case, inputs: list[tuple[Any, ...]]) -> Callable[[], None]:
+    trains, cycle = case.mode == "train", itertools.cycle(inputs)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+    run = torch.compile(model) if case.execution == "compiled" else model
+
+    def step() -> None:
+        with torch.set_grad_enabled(trains), torch.autocast("cuda", torch.bfloat16):
+            outputs = run(*next(cycle))
+        if trains:
+            sum(output.float().mean() for output in tree_leaves(outputs) if output is not None).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
+
+
+_steps: dict[Case, list[Callable[[], None]]] = {}
+
+
+def prepare(case: Case, gpu_turn: Any) -> None:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    torch._dynamo.config.recompile_limit = 64
+    model = build(case.model).cuda().train(case.mode == "train")
+    model.to(memory_format=torch.channels_last_3d if case.model == "s3d" else torch.channels_last)
+    if case.model == "inception_v3" and case.batch == 1:
+        model.AuxLogits.eval()  # its batch norm would see one value per channel
+    inputs = make_inputs(case)
+    _steps[case] = [make_step(twin, case, inputs) for twin in (model, tritonops.accelerate(copy.deepcopy(model)))]
+    with (
+        gpu_turn if case.batch > 1 and case.execution == "eager" and case.mode == "train" else contextlib.nullcontext()
+    ):
+        for step in _steps[case] * len(inputs):
+            step()
+        torch.cuda.empty_cache()
+
+
+def measure(case: Case) -> dict[str, Any]:
+    steps, times, peaks = _steps.pop(case), ([], []), [0.0, 0.0]
+    burst, deadline = 4 if "fpn" in case.model else 2, time.perf_counter() + 0.8
+    while len(times[0]) < 4 or time.perf_counter() < deadline:
+        for side, step in enumerate(steps):  # in turns, so that drift hits both alike
+            torch.cuda.reset_peak_memory_stats()
+            held, start = torch.cuda.memory_allocated(), time.perf_counter()
+            for _ in range(burst):
+                step()
+            torch.cuda.synchronize()
+            times[side].append((time.perf_counter() - start) / burst * 1000)
+            peaks[side] = (torch.cuda.max_memory_allocated() - held) / 1e6
+    del steps, step
+    torch.cuda.empty_cache()
+    theirs, ours = (statistics.median(side[1:]) for side in times)
+    figures = {
+        "torch_ms": theirs,
+        "ours_ms": ours,
+        "speedup": theirs / ours,
+        "torch_peak_mb": peaks[0],
+        "ours_peak_mb": peaks[1],
+    }
+    return case._asdict() | {name: round(value, 3) for name, value in figures.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--filter", default="", help='a regular expression on "model batch mode execution"')
+    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/models.csv")
+    options = parser.parse_args()
+    kinds = list(itertools.product(("eager", "compiled"), (True, False), ("train", "infer"), MODELS))
+    cases = [Case(name, MODELS[name][0] if large else 1, mode, execution) for execution, large, mode, name in kinds]
+    cases = [case for case in cases if re.search(options.filter, " ".join(map(str, case)))]
+    context, records = multiprocessing.get_context("spawn"), []
+    with context.Manager() as manager:
+        pools, gpu_turn = [ProcessPoolExecutor(1, context) for _ in range(options.workers)], manager.Semaphore(3)
+        assigned = list(zip(cases, itertools.cycle(pools)))
+        for future in tqdm([pool.submit(prepare, case, gpu_turn) for case, pool in assigned], "warming up"):
+            future.result()
+        for case, pool in tqdm(assigned, "timing"):
+            records.append(pool.submit(measure, case).result())
+            pd.DataFrame(records).assign(measured_on=stamp()).to_csv(options.out, index=False)
+    print(tabulate(records, "keys", "github", floatfmt=".2f"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,284 @@
+import copy
+import functools
+import inspect
+import io
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.functional import pad as imported_pad
+from torch.utils.checkpoint import checkpoint
+
+import tritonops as T
+from tests.harness import DEVICE, ON_GPU, assert_near, launched, python, randn
+from tritonops.acceleration import inductor
+
+
+class DoubledPool(nn.AvgPool2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Net(nn.Module):
+    """Six calls for us: through modules, a subclass, `F.` and an imported name."""
+
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(
+            nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3), nn.MaxPool2d(3, 2, 1), nn.LocalResponseNorm(2)
+        )
+        self.pool = DoubledPool(3, 1, 1)
+
+    def forward(self, x, gain=1.0):
+        x = F.interpolate(self.pool(self.features(imported_pad(x, (1, 1, 0, 2)))), scale_factor=2)
+        return F.grid_sample(x, x[:, :2].movedim(1, -1).tanh(), align_corners=True).view(x.shape[0], -1) * gain
+
+
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.fixture
+def twins():
+    plain = Net().to(DEVICE, torch.float64)
+    return plain, T.accelerate(copy.deepcopy(plain))
+
+
+def images(batch=2, **options):
+    return randn(batch, 2, 6, 6, dtype=torch.float64, **options)
+
+
+def launches_of(function, *arguments):
+    launched.clear()
+    function(*arguments)
+    return len(launched)
+
+
+def assert_same_training(plain, fast, x, parameters=None):
+    parameters = list((parameters or fast).parameters())
+    expected = plain(x)
+    launched.clear()
+    result = fast(x)
+    assert_near(result, expected)
+    wanted = torch.autograd.grad(expected.square().sum(), list(plain.parameters()))
+    for gradient, reference in zip(torch.autograd.grad(result.square().sum(), parameters), wanted, strict=True):
+        assert_near(gradient, reference)
+
+
+@pytest.mark.parametrize("layout", ["planar", "channels_last"])
+def test_outputs_and_gradients_match(twins, layout):
+    plain, fast = twins
+    x = images(layout=layout)
+    assert_same_training(plain.cpu(), lambda x: fast(x.to(DEVICE)), x.cpu(), fast)
+    assert len(launched) == 11  # the image needs no gradient
+
+
+def test_training_follows_the_same_curve(twins):
+    x, curves = images(), []
+    for model in twins:
+        optimizer, losses = torch.optim.SGD(model.parameters(), 0.02), []
+        for _ in range(4):
+            losses.append((model(x) - 1).square().mean())
+            optimizer.zero_grad()
+            losses[-1].backward()
+            optimizer.step()
+        curves.append(torch.stack(losses))
+    assert_near(*curves)
+    assert curves[0][-1] < curves[0][0]
+
+
+def test_twice_is_harmless_and_restore_undoes(twins):
+    plain, fast = twins
+    assert T.accelerate(fast) is fast and launches_of(fast, images()) == 6
+    assert launches_of(fast.features, images()) == 2
+    assert list(fast.state_dict()) == list(plain.state_dict()) and repr(fast) == repr(plain) and type(fast) is Net
+    assert inspect.signature(fast.forward) == inspect.signature(plain.forward)
+    assert T.restore(fast) is fast and launches_of(fast, images()) == 0
+    assert all(vars(a).keys() == vars(b).keys() for a, b in zip(fast.modules(), plain.modules(), strict=True))
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_other_models_are_untouched_after_an_exception(twins, error):
+    def fail(x):
+        raise error
+
+    theirs = F.max_pool2d
+    with pytest.raises(error):
+        T.accelerate(Lambda(fail))(images())
+    assert F.max_pool2d is theirs and launches_of(twins[0], images()) == 0
+
+
+def test_other_threads_are_untouched(twins):
+    def meanwhile(x):
+        thread = threading.Thread(target=twins[0], args=(x,))
+        thread.start()
+        thread.join()
+        return F.max_pool2d(x, 2)
+
+    assert launches_of(T.accelerate(Lambda(meanwhile)), images()) == 1
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_uses_its_own_weights(twins, clone):
+    plain, fast = twins
+    twin = clone(fast)
+    nn.init.zeros_(fast.features[0].weight)
+    assert_same_training(plain, twin, images())
+    assert launched and launches_of(T.restore(twin), images()) == 0
+
+
+def test_a_replica_runs_itself():
+    replica = T.accelerate(Lambda(abs))._replicate_for_data_parallel()
+    replica.function = lambda x: F.max_pool2d(x, 2)
+    assert launches_of(replica, images()) == 1
+
+
+def test_hooks_and_instance_forwards_keep_working():
+    model, seen = Lambda(abs), []
+    model.forward = earlier = lambda x: F.avg_pool2d(x, 2)
+    model.register_forward_hook(lambda _module, _inputs, result: seen.append(result.shape))
+    assert launches_of(T.accelerate(model), images()) == 1 and seen == [(2, 2, 3, 3)]
+    assert T.restore(model).forward is earlier
+
+
+@pytest.mark.parametrize(
+    "held", [functools.partial(F.interpolate, scale_factor=2), functools.partial(F.max_pool2d, kernel_size=2)]
+)
+def test_a_function_held_in_an_attribute(held):
+    assert launches_of(T.accelerate(Lambda(held)), images()) == 1
+
+
+def test_indices_and_calls_that_only_torch_serves():
+    x = images()
+    assert torch.equal(
+        T.accelerate(nn.MaxPool2d(2, return_indices=True))(x)[1], F.max_pool2d(x, 2, return_indices=True)[1]
+    )
+    model = T.accelerate(Lambda(lambda x: F.interpolate(x, 3, mode="bicubic")))
+    assert launches_of(model, x) == 0 and T.explain(model, x).rows[0].why == "mode 'bicubic' is torch's"
+
+
+@pytest.mark.gpu
+def test_moving_to_the_cpu(twins):
+    assert_same_training(twins[0].cpu(), twins[1].cpu(), images().cpu())
+    assert not launched
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_takes_the_same_route(reentrant):
+    model = T.accelerate(Lambda(lambda x: checkpoint(lambda x: F.max_pool2d(x, 2).sin(), x, use_reentrant=reentrant)))
+    assert launches_of(lambda x: model(x).sum().backward(), images().requires_grad_()) == 3
+
+
+def test_explain(twins):
+    model = twins[1]
+    state = copy.deepcopy(model.state_dict())
+    table = T.explain(nn.Sequential(model, T.nn.Upscale()), images())
+    assert [row.call for row in table.rows] == [
+        "pad",
+        "max_pool2d",
+        "local_response_norm",
+        "avg_pool2d",
+        "interpolate",
+        "grid_sample",
+        "upscale",
+    ]
+    assert {row.route for row in table.rows} == {"triton"} and table.rows[0].compiled.startswith("Inductor")
+    assert "(2, 3, 4, 4)" in str(table) and "even size" in str(table)
+    assert all(torch.equal(value, state[name]) for name, value in model.state_dict().items())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compile(twins, dynamic, monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setattr(inductor, "SMALL", 0)
+    compiled = torch.compile(twins[1], fullgraph=True, dynamic=dynamic, backend="inductor" if ON_GPU else "aot_eager")
+    for batch in (2, 3)[: 1 + dynamic]:
+        assert_same_training(twins[0], compiled, images(batch))
+        assert len(launched) == 10  # Inductor keeps the pad
+
+
+def test_small_compiled_calls_are_left_to_inductor(twins):
+    torch._dynamo.reset()
+    assert_same_training(twins[0], torch.compile(twins[1], fullgraph=True, backend="aot_eager"), images())
+    assert not launched
+
+
+def test_a_graph_break_and_a_compiled_part(twins, monkeypatch):
+    def broken(x):
+        x = F.max_pool2d(x, 3, 1)
+        torch._dynamo.graph_break()
+        return F.max_pool2d(x, 3, 1)
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(inductor, "SMALL", 0)
+    assert launches_of(torch.compile(T.accelerate(Lambda(broken)), backend="aot_eager"), images().requires_grad_()) == 2
+    outer = T.accelerate(nn.Sequential(torch.compile(twins[1], backend="aot_eager")))
+    assert_same_training(twins[0], outer, images())
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(twins, strict):
+    batch = {"x": {0: torch.export.Dim("batch", max=1000)}}
+    exported = torch.export.export(twins[1], (images(),), dynamic_shapes=batch, strict=strict).module()
+    assert_same_training(twins[0], exported, images(3))
+    assert len(launched) == 11
+
+
+def test_torch_func(twins):
+    x = images()
+    gradients = [torch.vmap(torch.func.grad(lambda x, m=model.eval(): m(x[None]).square().sum()))(x) for model in twins]
+    assert_near(gradients[1], gradients[0])
+    assert launched
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_has_only_standard_operators(twins, dynamo):
+    import onnx
+    import onnxruntime
+
+    model, x, saved = nn.Sequential(twins[1].float(), T.nn.Upscale()).eval(), images().float(), io.BytesIO()
+    if dynamo:
+        saved.write(torch.onnx.export(model, (x,), verbose=False).model_proto.SerializeToString())
+    else:
+        torch.onnx.export(model, (x,), saved, dynamo=False)
+    nodes = onnx.load_from_string(saved.getvalue()).graph.node
+    assert {node.domain for node in nodes} == {""} and {"MaxPool", "GridSample", "Resize"} <= {
+        node.op_type for node in nodes
+    }
+    session = onnxruntime.InferenceSession(saved.getvalue(), providers=["CPUExecutionProvider"])
+    (result,) = session.run(None, {session.get_inputs()[0].name: x.cpu().numpy()})
+    torch.testing.assert_close(torch.from_numpy(result), model(x).cpu(), rtol=1e-2, atol=1e-2)  # TF32 convolutions
+
+
+DDP = """
+import copy, sys, torch, tritonops
+from tests import harness
+from tests.acceleration.test_accelerate import Net, images
+harness.install()
+rank = int(sys.argv[1])
+torch.distributed.init_process_group("gloo", "file://" + sys.argv[2], rank=rank, world_size=2)
+torch.manual_seed(0)
+plain, batches = Net().to(harness.DEVICE, torch.float64), [images(), images()]
+model = torch.nn.parallel.DistributedDataParallel(tritonops.accelerate(copy.deepcopy(plain)))
+model(batches[rank]).square().sum().backward()
+sum(plain(x).square().sum() / 2 for x in batches).backward()
+for ours, theirs in zip(model.parameters(), plain.parameters()):
+    harness.assert_near(ours.grad, theirs.grad)
+print("launches", len(harness.launched))
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_distributed_data_parallel(tmp_path):
+    with ThreadPoolExecutor(2) as pool:
+        outputs = pool.map(lambda rank: python(DDP, rank, tmp_path / "meeting", GLOO_SOCKET_IFNAME="lo"), range(2))
+    assert all("launches 11" in output for output in outputs)

@@ -1,0 +1,45 @@
+"""One suite for both machines: compiled kernels on a GPU, or else the same kernels interpreted."""
+
+import os
+import tempfile
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+_home = tempfile.TemporaryDirectory(prefix="tritonops-tests-")
+os.environ["TRITONOPS_HOME"] = _home.name
+torch.set_num_threads(1)
+
+from tests import harness  # noqa: E402
+from tritonops.runtime.op import forget_tuning  # noqa: E402
+
+harness.install()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    torch.manual_seed(0)
+    harness.launched.clear()
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    """The path of the user's tuning table, which does not exist yet."""
+    monkeypatch.setenv("TRITONOPS_TABLE", str(tmp_path / "tuning.json"))
+    forget_tuning()
+    yield tmp_path / "tuning.json"
+    forget_tuning()

@@ -1,0 +1,87 @@
+import ctypes
+import os
+import signal
+import time
+
+import pytest
+import torch
+
+from tests.harness import python, start_python
+from tritonops.cudnn_bridge import build
+from tritonops.cudnn_bridge.calls import int_array
+
+LOAD = "from tritonops.cudnn_bridge.build import load; print('cuDNN', load().bridge_cudnn_version())"
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITONOPS_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+def test_binds_to_torchs_cudnn():
+    assert build.load().bridge_cudnn_version() == torch.backends.cudnn.version()
+
+
+def test_a_cudnn_status_becomes_an_exception():
+    with pytest.raises(RuntimeError, match="cudnnSetLRNDescriptor failed with CUDNN_STATUS_BAD_PARAM"):
+        build.load().bridge_describe_lrn(ctypes.byref(ctypes.c_void_p()), 0, int_array([1, 20, 1, 1]), 17, 1, 1, 1)
+
+
+def test_import_builds_nothing(home):
+    assert "False" in python("import sys, tritonops; print('torch._dynamo' in sys.modules)")
+    assert not home.exists()
+
+
+def test_eight_cold_processes(home):
+    for process in [start_python(LOAD) for _ in range(8)]:
+        assert f"cuDNN {torch.backends.cudnn.version()}" in process.communicate(timeout=300)[0]
+    assert len(list((home / "bridge").iterdir())) == 1
+
+
+def test_a_killed_build_leaves_nothing_stuck(home, tmp_path):
+    compiler = tmp_path / "slow-c++"
+    compiler.write_text(
+        f'#!/bin/sh\nwhile [ "$1" != -o ]; do shift; done\necho half > "$2"\necho $$ > {tmp_path}/pid\nexec sleep 60\n'
+    )
+    compiler.chmod(0o700)
+    process, pid = start_python(LOAD, CXX=compiler), tmp_path / "pid"
+    while not (pid.exists() and pid.read_text()):
+        assert process.poll() is None
+        time.sleep(0.05)
+    process.kill()
+    os.kill(int(pid.read_text()), signal.SIGKILL)
+    process.communicate()
+    assert ctypes.CDLL(str(build.build())).bridge_free
+
+
+def test_no_compiler_says_what_to_install(home, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CXX", raising=False)
+    with pytest.raises(RuntimeError, match=r"Install g\+\+"):
+        build.build()
+
+
+def test_a_new_torch_or_source_rebuilds(home, tmp_path, monkeypatch):
+    libraries = {build.build()}
+    monkeypatch.setattr(torch, "__version__", "9.9")
+    libraries.add(build.build())
+    edited = tmp_path / "bridge.cpp"
+    edited.write_text(build.SOURCE.read_text() + "\n")
+    monkeypatch.setattr(build, "SOURCE", edited)
+    assert len(libraries | {build.build()}) == 3
+
+
+def test_only_we_can_write_the_folder(home):
+    folder = build.build().parent
+    assert folder.stat().st_mode & 0o077 == 0
+    folder.chmod(0o777)
+    with pytest.raises(RuntimeError, match="Other users can write"):
+        build.build()
+
+
+def test_an_unwritable_home(tmp_path):
+    (tmp_path / "file").touch()  # root can write anywhere, except beneath a file
+    code = f"{LOAD}\nimport torch, tritonops\nprint(tritonops.upscale(torch.ones(1, 1, device='cuda' if torch.cuda.is_available() else 'cpu')).sum().item())"
+    unwritable = tmp_path / "file/home"
+    assert "4.0" in python(code, HOME=unwritable, TRITONOPS_HOME=unwritable, TRITON_CACHE_DIR=unwritable)

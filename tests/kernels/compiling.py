@@ -1,0 +1,63 @@
+"""Compiling for a GPU that is not there. Run in a process without the interpreter."""
+
+import random
+
+import torch
+
+from tritonops.bench.sweep import record_row
+from tritonops.bench.workloads import Row
+from tritonops.cudnn_bridge import support
+from tritonops.runtime import dispatch
+from tritonops.runtime.buffers import buffers_of
+from tritonops.runtime.launch import Launch
+
+
+def claim_meta_tensors():
+    dispatch.is_ours, dispatch._autocast_dtype = lambda _: True, lambda *_: None
+    support._tensor_refusal = lambda tensor, dtypes, _: None if tensor.dtype in dtypes else "dtype"
+
+
+def sources(op, shape, arguments, variant, mode="train"):
+    workload = {"op": op, "shape": shape, "args": arguments, "grid": {"kind": "random", "size": shape[2:]}}
+    calls = record_row(Row("", workload, variant, mode), "meta", dry=True)
+    steps = [step for call in calls for step in call.op.plan(call.attrs, buffers_of(call.tensors), {}).steps]
+    return {step.source for step in steps if isinstance(step, Launch)}
+
+
+CALLS = {
+    "max_pool2d": {"kernel_size": 3, "stride": 2, "padding": 1},
+    "avg_pool2d": {"kernel_size": 3, "stride": 1, "padding": 1, "count_include_pad": False},
+    "lp_pool2d": {"norm_type": 3, "kernel_size": 2},
+    "adaptive_max_pool2d": {"output_size": 1, "return_indices": True},
+    "adaptive_avg_pool2d": {"output_size": 1},
+    "interpolate": {"scale_factor": 1.5},
+    "upscale": {},
+    "grid_sample": {"align_corners": True},
+    "spatial_transformer": {},
+    "local_response_norm": {"size": 5},
+    "pad": {"pad": [1, 2, 1, 1]},
+}
+
+
+def compile_all(capability, variants):
+    claim_meta_tensors()
+    names = set()
+    for op, arguments in CALLS.items():
+        for variant in variants:
+            torch.use_deterministic_algorithms(op == "spatial_transformer")
+            for source in sources(op, [2, 16, 24, 32], arguments, variant):
+                ptx = source.compile(capability).asm["ptx"]
+                assert f"sm_{capability}" in ptx
+                assert ("atom." in ptx or "red.global" in ptx) == (source.name == "sample_backward_kernel")
+                names.add(source.name)
+    print(*sorted(names))
+
+
+def count_kernels():
+    claim_meta_tensors()
+    draw = random.Random(0)
+    for op, arguments in CALLS.items():
+        for variant in ("fp32-nchw", "bf16-nchw", "bf16-nhwc"):
+            shapes = [[draw.randint(1, 16), 16, draw.randint(8, 200), draw.randint(8, 200)] for _ in range(200)]
+            arguments = {name: value for name, value in arguments.items() if name != "return_indices"}
+            print(op, variant, len(set().union(*(sources(op, shape, arguments, variant) for shape in shapes))))

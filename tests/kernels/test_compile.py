@@ -1,0 +1,25 @@
+import pytest
+
+from tests.harness import python
+
+KERNELS = "gather lrn lrn_repair reduce restage sample sample_backward stencil winners"
+
+
+@pytest.mark.parametrize(
+    ("capability", "variants"),
+    [
+        (90, ("fp32-nchw", "bf16-nhwc", "fp64-nhwc-sliced")),
+        (80, ("fp16-nchw", "bf16-nhwc")),
+        (89, ("fp16-nchw", "bf16-nhwc")),
+        (100, ("fp16-nchw", "bf16-nhwc")),
+    ],
+)
+def test_every_kernel_compiles(capability, variants):
+    output = python(f"from tests.kernels.compiling import *; compile_all({capability}, {variants})", interpret=False)
+    assert set(output.splitlines()[-1].split()) == {f"{name}_kernel" for name in KERNELS.split()}
+
+
+def test_200_random_shapes_need_at_most_10_kernels_for_both_directions():
+    output = python("from tests.kernels.compiling import *; count_kernels()", interpret=False)
+    counts = [line.split() for line in output.splitlines() if line[-1:].isdigit()]
+    assert len(counts) == 33 and [count for count in counts if not 1 <= int(count[2]) <= 10] == []

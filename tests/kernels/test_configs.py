@@ -1,0 +1,72 @@
+"""Every config in every list gives the right answer, not only the ones that win."""
+
+import pytest
+import torch
+
+from tests.harness import DEVICE, assert_near, exact
+from tritonops.bench import peers
+from tritonops.bench.sweep import record_row
+from tritonops.bench.workloads import Row, run
+from tritonops.plans import gather, lrn, nearest, reduce, sampler, stencil
+from tritonops.runtime import op, tables
+from tritonops.runtime.buffers import buffers_of
+
+OVERLAP = {"kernel_size": 3, "stride": 2, "padding": 1}
+# Per list: calls among which each config suits at least one. The first that it suits is run.
+CALLS = {
+    "stencil": (stencil, [
+        ("max_pool2d", [1, 2, 9, 7], OVERLAP, "fp32-nchw"),
+        ("avg_pool2d", [1, 1, 9, 16], OVERLAP | {"stride": 1}, "fp32-nchw"),
+        ("avg_pool2d", [1, 4, 7, 5], OVERLAP | {"stride": 1}, "fp32-nhwc"),
+        ("avg_pool2d", [1, 8, 7, 6], {"kernel_size": 5, "stride": 1}, "bf16-nhwc"),
+        ("avg_pool2d", [1, 1, 7, 16], {"kernel_size": 3, "stride": 1}, "fp32-nchw"),
+        ("avg_pool1d", [1, 2, 29], {"kernel_size": 7, "stride": 1}, "fp32-nchw"),
+        ("avg_pool1d", [1, 8, 29], {"kernel_size": 11, "stride": 1}, "bf16-nhwc"),
+        ("avg_pool3d", [1, 4, 4, 6, 4], {"kernel_size": 2, "stride": 1}, "fp32-nhwc"),
+        ("avg_pool3d", [1, 1, 4, 6, 5], {"kernel_size": 2, "stride": 1}, "fp32-nchw"),
+        ("avg_pool3d", [1, 8, 4, 6, 4], {"kernel_size": 3, "stride": 1}, "bf16-nhwc"),
+    ]),
+    "reduce": (reduce, [
+        ("adaptive_max_pool2d", [2, 3, 11, 13], {"output_size": 1}, "fp32-nchw"),
+        ("adaptive_max_pool2d", [1, 3, 40, 32], {"output_size": 1}, "fp32-nchw"),
+    ]),
+    "gather": (gather, [("pad", [2, 3, 9, 10], {"pad": [1, 2, 1, 0], "mode": "reflect"}, "fp32-nchw")]),
+    "nearest": (nearest, [("interpolate", [1, 2, 3, 5], {"scale_factor": 2}, "fp32-nchw")]),
+    "lrn": (lrn, [("local_response_norm", [2, 40, 2, 3], {"size": 3, "alpha": 1.0}, "fp32-nhwc")]),
+    "sampler": (sampler, [
+        *(("warp", [1, channels, 16, 5], {}, "fp32-nchw") for channels in (2, 6)),
+        *(("warp", [1, channels, 16, 2], {}, "fp32-nhwc") for channels in (4, 8, 12, 40)),
+    ]),
+}  # fmt: skip
+
+
+def suited(kernel, config):
+    """(a row that the config suits, the table that picks it)."""
+    for name, shape, arguments, variant in CALLS[kernel][1]:
+        row = Row("", {"op": name, "shape": shape, "args": arguments}, variant, "train")
+        plans = [call.op.plan(call.attrs, buffers_of(call.tensors), {}) for call in record_row(row, DEVICE, dry=True)]
+        keys = [c.key for plan in plans for c in plan.choices if c.key[0] == kernel and c.fits(config)]
+        if keys:
+            return row, dict.fromkeys(keys, tables.entry_of(config))
+    pytest.fail("no call suits this config")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "config"),
+    [(kernel, config) for kernel, (module, _) in CALLS.items() for config in module.CONFIGS],
+    ids=lambda value: value if isinstance(value, str) else "-".join(map(str, tables.entry_of(value).values())),
+)
+def test_config(kernel, config, monkeypatch, request):
+    row, table = suited(kernel, config)
+    monkeypatch.setattr(tables, "tuned_for", lambda _: table)
+    op.cache.clear()
+    request.addfinalizer(op.cache.clear)
+    inputs = row.inputs(DEVICE)
+    if kernel == "sampler":  # a smooth flow, well clear of whole pixels
+        inputs[1] = (torch.rand_like(inputs[1]) * 0.4 + 0.3 + (torch.rand_like(inputs[1]) < 0.1)).requires_grad_()
+    doubles = [exact(value).requires_grad_() for value in inputs]
+    grad = torch.randn_like(peers.eager(row)(*doubles)).to(inputs[0])
+    for result, expected in zip(
+        run(row.ours(), inputs, grad), run(peers.eager(row), doubles, exact(grad)), strict=True
+    ):
+        assert_near(result, expected)

@@ -1,0 +1,149 @@
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tritonops as T
+from tests.harness import (
+    DEVICE,
+    ON_GPU,
+    assert_near,
+    assert_same_bits,
+    compare,
+    exact,
+    laid_out,
+    launched,
+    randn,
+    tensor,
+)
+
+NAN, INF = math.nan, math.inf
+
+
+def test_channels_last_average_gradient_with_padding():
+    x = randn(1, 2, 4, 4, layout="channels_last").requires_grad_()
+    T.avg_pool2d(x, 2, 1, 1).sum().backward()
+    assert torch.equal(x.grad, torch.ones_like(x))
+
+
+def test_the_last_nan_wins():
+    values, indices = T.max_pool2d(tensor([[[[1, NAN], [NAN, 6]]]]), 2, return_indices=True)
+    assert values.isnan().all() and indices.item() == 2
+
+
+def test_minus_infinity_picks_the_first_real_tap():
+    x = torch.full((1, 1, 4, 4), -INF, device=DEVICE)
+    values, indices = T.max_pool2d(x, 2, return_indices=True)
+    assert (values == -INF).all() and indices.flatten().tolist() == [0, 2, 8, 10]
+
+
+@pytest.mark.parametrize("kernel", [3, 7, (3, 35)])
+def test_padding_never_wins(kernel):
+    x = torch.full((1, 1, 4, 37), -INF, device=DEVICE)
+    padding = (1, 17) if kernel == (3, 35) else kernel // 2
+    compare(lambda x: T.max_pool2d(x, kernel, 1, padding), lambda x: F.max_pool2d(x, kernel, 1, padding), x)
+
+
+def test_signed_zeros_tie():
+    assert_same_bits(T.max_pool1d(tensor([[[-0.0, 0.0, 0.0, -0.0]]]), 2), torch.tensor([[[-0.0, 0.0]]]))
+
+
+def test_ceil_mode():
+    assert T.max_pool2d(randn(1, 1, 6, 7), 1, 2, ceil_mode=True).shape == (1, 1, 3, 4)
+    x = torch.arange(1.0, 17, device=DEVICE).view(1, 1, 4, 4)
+    assert_near(T.avg_pool2d(x, 3, 2, 1, ceil_mode=True)[0, 0, -1], torch.tensor([4.5, 7.5, 4]))
+
+
+def test_conventions():
+    x = torch.arange(1.0, 6, device=DEVICE).view(1, 1, 5)
+    assert T.pool(x, "max", 2, 2, 1, convention="full").flatten().tolist() == [1, 3, 5, -INF]
+    assert T.pool(x, "max", 2, 2, 1, convention="ceil").flatten().tolist() == [1, 3, 5]
+    assert T.pool(x, "max", 3, 1, convention="same").flatten().tolist() == [3, 4, 5, 5, 5]
+    assert T.pool(x, "sum", 2, 1, "same_lower").flatten().tolist() == [1, 3, 5, 7, 9]
+
+
+def test_global_average_of_fp16_does_not_drift():
+    x = torch.rand((8, 54, 16, 56, 56) if ON_GPU else (1, 2, 16, 56, 56), device=DEVICE).half()
+    assert_near(T.pool(x, "avg"), exact(x).mean((2, 3, 4), True))
+
+
+@pytest.mark.parametrize("layout", ["planar", "channels_last", "sliced"])
+@pytest.mark.parametrize("name", ["adaptive_avg_pool2d", "adaptive_max_pool2d"])
+def test_few_long_rows(name, layout):
+    x = laid_out(randn(1, 2, *((150, 230) if ON_GPU or layout != "channels_last" else (40, 30))).round(), layout)
+    compare(lambda x: getattr(T, name)(x, 1), lambda x: getattr(F, name)(x, 1), x)
+    assert launched.count("reduce_kernel") == 2
+
+
+@pytest.mark.parametrize("p", [1, 2, 3, INF])
+def test_global_norm(p):
+    x = randn(2, 3, 9, 11)
+    compare(lambda x: T.pool(x, "lp", p=p), lambda x: torch.linalg.vector_norm(x, p, (2, 3), True), x)
+
+
+def test_lp_of_zeros_and_of_large_halves():
+    x = torch.zeros(1, 1, 4, 4, device=DEVICE, requires_grad=True)
+    y = T.lp_pool2d(x, 2, 2)
+    y.sum().backward()
+    assert not y.any() and not x.grad.any()
+    assert T.lp_pool2d(torch.full((1, 1, 2, 2), 300.0, device=DEVICE).half(), 2, 2).item() == 600
+
+
+@pytest.mark.parametrize("kernel", [5, 31, 67])
+@pytest.mark.parametrize("outlier", [1e30, INF, NAN])
+def test_an_outlier_touches_only_its_own_windows(kernel, outlier):
+    x = randn(1, 1, 200)
+    x[0, 0, 50] = outlier
+    result, expected = T.avg_pool1d(x, kernel, 1), F.avg_pool1d(exact(x), kernel, 1)
+    torch.testing.assert_close(exact(result), expected, rtol=1e-5, atol=1e-6, equal_nan=True)
+
+
+def test_empty_and_unbatched_inputs():
+    x = randn(0, 3, 8, 8).requires_grad_()
+    y = T.max_pool2d(x, 2)
+    y.sum().backward()
+    assert y.shape == (0, 3, 4, 4) and x.grad.shape == x.shape and not launched
+    x = randn(3, 50, 50)
+    assert_same_bits(
+        T.max_pool2d(x, 3, 2, return_indices=True)[1], F.max_pool2d(exact(x), 3, 2, return_indices=True)[1]
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int64, torch.bool])
+@pytest.mark.parametrize("kernel", [3, 35])
+def test_max_of_integers(dtype, kernel):
+    x = (randn(1, 2, 40) * 50 - 60).long().clamp(min=0 if dtype == torch.bool else -100).to(dtype)
+    assert_same_bits(T.max_pool1d(x, kernel, 1, 1), F.max_pool1d(exact(x), kernel, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("function", "saved_bytes"),
+    [
+        (lambda x: T.max_pool2d(x, 3, 2, 1), 1),
+        (lambda x: T.max_pool2d(x, 16, 1), 1),
+        (lambda x: T.max_pool2d(x, 17, 1), 2),
+        (lambda x: T.avg_pool2d(x, 3, 2, 1), 0),
+        (lambda x: T.adaptive_avg_pool2d(x, 5), 0),
+    ],
+)
+def test_what_is_saved_per_output(function, saved_bytes):
+    x, saved = randn(1, 1, 18, 18).requires_grad_() * 1, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
+        y = function(x)
+    assert sum(saved) == saved_bytes * y.numel()
+    alive = weakref.ref(x.untyped_storage())
+    del x
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 9), (2, 4, 9, 8), (2, 4, 5, 6, 7)])
+def test_channels_last_is_kept_both_ways(shape):
+    x = randn(*shape, layout="channels_last").requires_grad_()
+    y = T.pool(x, "max", 2)
+    (grad,) = torch.autograd.grad(y, x, torch.ones(y.shape, device=DEVICE))
+    assert y.movedim(1, -1).is_contiguous() and grad.stride() == x.stride()
+    assert launched == ["stencil_kernel"] * 2  # and no copy

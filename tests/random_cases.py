@@ -1,0 +1,204 @@
+"""Seeded random calls, compared with float64.
+
+A seed fixes the arguments, dtype and layout, which decide what compiles. Its repeats then draw new
+sizes and values, so that a long run spends its time on cases and not in the compiler.
+"""
+
+import functools
+import math
+import random
+
+import torch
+import torch.nn.functional as F
+
+import tritonops
+from tests import reference
+from tests.harness import DEVICE, FLOATS, assert_same_bits, compare, exact, laid_out, randn
+
+LAYOUTS = ("planar", "planar", "channels_last", "channels_last", "transposed", "sliced", "strided", "unaligned")
+SPECIALS = (math.nan, math.inf, -math.inf, -math.inf, 0.0, -0.0)
+
+
+class Draw(random.Random):
+    def __init__(self, family, seed, repeat):
+        super().__init__(f"{family} {seed}")
+        self.varying = random.Random(f"{family} {seed} {repeat}")
+        torch.manual_seed(self.varying.getrandbits(32))
+        self.rank, self.dtype, self.layout = self.randint(1, 3), self.choice(FLOATS), self.choice(LAYOUTS)
+        self.options = {"grad_layout": self.choice((self.layout, self.layout, "planar", "transposed", "broadcast"))}
+
+    def each(self, low, high):
+        return [self.randint(low, high) for _ in range(self.rank)]
+
+    def data(self, least=1, channels=None, specials=False):
+        """Sizes vary by whole vectors on the axes whose alignment picks a kernel."""
+        least = [least] * self.rank if isinstance(least, int) else least
+        most = {1: 24, 2: 10, 3: 4}[self.rank]
+        size = [length + self.varying.randint(0, most) for length in least]
+        size[-1] = least[-1] + self.randint(0, 7) + 8 * self.varying.randint(0, 3 - self.rank)
+        x = randn(self.varying.randint(1, 3), channels or self.choice((1, 2, 3, 4, 8, 12)), *size, dtype=self.dtype)
+        if specials and self.varying.random() < 0.6:
+            x = x.round()  # ties
+            chosen = torch.rand(x.shape) < self.varying.choice((0.02, 0.3, 0.9))
+            values = torch.tensor(self.varying.sample(SPECIALS, 3))[torch.randint(3, x.shape)]
+            x = torch.where(chosen.to(DEVICE), values.to(x), x)
+        return laid_out(x, self.layout)
+
+    def kernel(self):
+        kernel = self.each(1, 3 if self.rank == 3 else 4)
+        if self.random() < 0.3:  # past what is unrolled
+            kernel[self.randrange(self.rank)] = self.choice((7, 11, 35) if self.rank < 3 else (7,))
+        return kernel
+
+
+def both(name, **arguments):
+    return (functools.partial(getattr(module, name), **arguments) for module in (tritonops, F))
+
+
+def pool(draw):
+    kind, convention = draw.choice(("max", "max", "avg", "sum", "lp")), draw.choice(("valid", "ceil", "full", "same"))
+    kernel, dilation = draw.kernel(), draw.choice(([1] * draw.rank, draw.each(1, 2)))
+    padding = [(0, 0) if convention == "same" else (draw.randint(0, 3), draw.randint(0, 3)) for _ in kernel]
+    if convention == "valid" and draw.random() < 0.4:
+        padding = draw.choice(("same_upper", "same_lower"))
+    signed = draw.random() < 0.3
+    arguments = {"kind": kind, "kernel_size": kernel, "stride": draw.each(1, 3), "padding": padding}
+    arguments |= {"dilation": dilation, "convention": convention, "count_include_pad": draw.random() < 0.5}
+    arguments |= {"signed": signed, "p": draw.choice((1, 2, 3) if signed else (1, 1.5, 2, 3, 4))}
+    x = draw.data([d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True)], specials=kind != "lp")
+    if kind == "lp" and signed:  # an odd root is ill-conditioned where the terms cancel
+        x.abs_().mul_(draw.varying.choice((-1, 1)))
+    ours, theirs = (functools.partial(function, **arguments) for function in (tritonops.pool, reference.pool))
+    compare(ours, theirs, x, bit_exact=kind == "max", rounded_inputs=kind == "lp", **draw.options)
+
+
+def torch_pool(draw):
+    stem, kernel = draw.choice(("max", "avg", "lp")), draw.kernel()
+    arguments = {
+        "kernel_size": kernel,
+        "stride": draw.choice((None, draw.each(1, 3))),
+        "ceil_mode": draw.random() < 0.5,
+    }
+    if stem == "lp":
+        arguments |= {"norm_type": draw.choice((1, 2, 2.5, -1)), "kernel_size": kernel[0] if draw.rank == 1 else kernel}
+    else:
+        arguments["padding"] = [draw.randint(0, size // 2) for size in kernel]
+    if stem == "avg":
+        arguments["count_include_pad"] = draw.random() < 0.5
+        arguments |= {"divisor_override": draw.choice((None, None, 3))} if draw.rank > 1 else {}
+    x = draw.data(kernel, specials=stem != "lp")
+    x = x.abs_().add_(0.5) if stem == "lp" else x
+    x = x[0] if draw.random() < 0.2 else x
+    ours, theirs = both(f"{stem}_pool{draw.rank}d", **arguments)
+    compare(ours, theirs, x, bit_exact=stem == "max", rounded_inputs=stem == "lp", **draw.options)
+    if stem == "max":
+        for result, expected in zip(ours(x, return_indices=True), theirs(exact(x), return_indices=True), strict=True):
+            assert_same_bits(result, expected)
+        assert_same_bits(ours(x), theirs(exact(x), return_indices=True)[0])
+
+
+def adaptive(draw):
+    stem = draw.choice(("avg", "max"))
+    size = draw.choice(([1] * draw.rank, draw.each(1, 5), draw.each(3, 12)))
+    ours, theirs = both(f"adaptive_{stem}_pool{draw.rank}d", output_size=size)
+    x = draw.data(draw.choice((1, 4, 200 if draw.rank == 1 else 6)), specials=True)
+    compare(ours, theirs, x, bit_exact=stem == "max", **draw.options)
+    if stem == "max":
+        assert_same_bits(ours(x, return_indices=True)[1], theirs(exact(x), return_indices=True)[1])
+
+
+def interpolate(draw):
+    mode, x = draw.choice(("nearest", "nearest", "nearest-exact", "area")), draw.data(4, specials=True)
+    factors = [draw.choice((0.25, 0.3, 0.5, 0.7, 1, 1.05, 1.5, 2, 2, 2.3, 3, 4)) for _ in range(draw.rank)]
+    arguments = draw.choice(
+        ({"scale_factor": factors}, {"scale_factor": factors[:1] * draw.rank}, {"size": draw.each(1, 20)})
+    )
+    ours, theirs = both("interpolate", mode=mode, **arguments)
+    if mode != "area":
+        theirs = functools.partial(reference.nearest, mode=mode, **arguments)
+    compare(ours, theirs, x, bit_exact=mode != "area", **draw.options)
+
+
+def rescale(draw):
+    scale, mode = draw.choice((1, 2, 2, 3, 4, 9)), draw.choice(("up", "up", "sum", "mean", "nearest"))
+    draw.rank = 2
+    name, arguments = ("upscale", {}) if mode == "up" else ("downscale", {"mode": mode})
+    x = draw.data(1 if mode == "up" else scale, channels=draw.choice((1, 2, 4)), specials=True)
+    x = draw.choice((x, x, x[0], x[0, 0], x[None]))
+    ours, theirs = (
+        functools.partial(getattr(module, name), scale=scale, **arguments) for module in (tritonops, reference)
+    )
+    compare(ours, theirs, x, bit_exact=mode in ("up", "nearest"), **draw.options)
+
+
+def sample(draw):
+    draw.rank = rank = draw.choice((2, 2, 3))
+    source, corners = draw.choice(("grid", "grid", "theta", "flow")), draw.random() < 0.5
+    options = {"mode": draw.choice(("bilinear", "bilinear", "nearest", "bicubic")[: 6 - rank])}
+    options["padding_mode"] = draw.choice(("zeros", "border", "reflection"))
+    x = draw.data(
+        [draw.choice((2, 16)), 2] if rank == 2 else 2, channels=draw.choice((1, 2, 3, 5, 8, 12, 40)[: 9 - rank])
+    )
+    size = [draw.choice((1, 5, 17)) + draw.varying.randint(0, 3) for _ in range(2)] + [3] * (rank - 2)
+    batch, wide = x.shape[0], torch.promote_types(draw.dtype, torch.float32)
+    if source == "grid":
+        where = randn(batch, *size, rank, dtype=wide, layout=draw.choice(("planar", "planar", "transposed", "sliced")))
+        ours, to_grid = functools.partial(tritonops.grid_sample, align_corners=corners, **options), lambda grid: grid
+    elif source == "theta":
+        where = torch.eye(rank, rank + 1, device=DEVICE) + 0.3 * randn(batch, rank, rank + 1, dtype=wide)
+        ours = functools.partial(tritonops.spatial_transformer, size=size, align_corners=corners, **options)
+        size = [max(length, 2) for length in size] if corners else size
+        ours.keywords["size"] = size
+        to_grid = functools.partial(F.affine_grid, size=(batch, 1, *size), align_corners=corners)
+    else:
+        smoothness = draw.varying.choice((0.1, 3))  # smooth flows merge their taps
+        where = randn(batch, rank, *x.shape[2:], dtype=wide, layout=draw.layout).mul_(smoothness).add_(1.3)
+        ours, to_grid, corners = functools.partial(tritonops.warp, **options), reference.flow_grid, True
+
+    # Results or gradients jump at whole and half pixels, so rounding decides there.
+    lengths = torch.tensor(x.shape[:1:-1])
+    position = (to_grid(exact(where)) + 1) * (lengths - int(corners)) - int(not corners)
+    ignore = ((position - position.round()).abs() < 1e-3).any(-1)[:, None]
+    torch.use_deterministic_algorithms(draw.random() < 0.25)
+    try:
+        compare(
+            ours,
+            lambda x, where: F.grid_sample(x, to_grid(where), align_corners=corners, **options),
+            x,
+            where,
+            ignore=ignore,
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def lrn(draw):
+    arguments = {"size": draw.choice((1, 2, 3, 4, 5, 5, 5, 9, 17, 70)), "alpha": draw.choice((1e-4, 0.1, 2.0))}
+    arguments |= {"beta": draw.choice((0.75, 0.75, 0.5, 1.0, 0.0, -0.3)), "k": draw.choice((1.0, 2.0, 0.5))}
+    x, backend = draw.data(channels=draw.choice((1, 3, 8, 13, 24, 40))), draw.choice((None, "triton"))
+    ours, theirs = both("local_response_norm", **arguments)
+    compare(functools.partial(ours, backend=backend), theirs, x, rounded_inputs=backend is None, **draw.options)
+
+
+def pad(draw):
+    mode = draw.choice(("constant", "constant", "reflect", "replicate", "circular"))
+    amounts = [
+        draw.choice((-1, 0, 0, 1, 2, 3, 8) if mode == "constant" else (-1, 0, 1, 1, 2, 3)) for _ in range(2 * draw.rank)
+    ]
+    value = draw.choice((None, -0.0, 1.5, -math.inf, math.nan)) if mode == "constant" else None
+    ours, theirs = both("pad", pad=amounts, mode=mode, value=value)
+    compare(ours, theirs, draw.data(4, specials=True), bit_exact=True, **draw.options)
+
+
+def pad_transform(draw):
+    axes = draw.randint(1, draw.rank + 2)
+    before, after = ([draw.choice((-1, 0, 0, 1, 3)) for _ in range(axes)] for _ in range(2))
+    x = draw.data(3, channels=draw.choice((3, 8)))
+    x = laid_out(torch.cat([x] * 3), draw.layout)
+    ours = functools.partial(
+        tritonops.pad_transform, before=before, after=after, backend=draw.choice((None, None, "triton"))
+    )
+    compare(ours, lambda x: reference.pad_transform(x, before, after), x, bit_exact=True, **draw.options)
+
+
+FAMILIES = (pool, torch_pool, adaptive, interpolate, rescale, sample, lrn, pad, pad_transform)

@@ -1,0 +1,95 @@
+"""Threads, streams, memory and cold starts."""
+
+import collections
+import gc
+import random
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import tritonops as T
+from tests.harness import DEVICE, assert_near, python, randn
+from tests.runtime.test_ecosystem import everything
+from tritonops.bench.workloads import run
+from tritonops.runtime import launch, op
+
+
+def test_the_plan_cache_is_bounded(monkeypatch):
+    monkeypatch.setattr(op, "CACHE_SIZE", 6)
+    op.cache.clear()
+    for width in range(1, 12):
+        assert T.pad(randn(width), (1, 0)).shape == (width + 1,)
+        assert len(op.cache) <= 6
+
+
+@pytest.mark.gpu
+def test_eight_threads_on_their_own_streams():
+    inputs = [randn(2, 3, 4 + i, 6, dtype=torch.float64).requires_grad_() for i in range(8)]
+    op.cache.clear()
+    launch._loaded.cache_clear()
+    torch.cuda.synchronize()
+
+    def work(x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)  # a launch on any other stream would overtake the copy
+            results = [run(lambda x: everything(x * 2).square().sum(), [x], x.new_ones(())) for _ in range(5)]
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    with ThreadPoolExecutor(8) as pool:
+        for x, results in zip(inputs, list(pool.map(work, inputs)), strict=True):
+            expected = run(lambda x: everything(x * 2).square().sum(), [x], x.new_ones(()))
+            for result in results:
+                assert_near(result[0], expected[0])
+                assert_near(result[1], expected[1])
+
+
+@pytest.mark.gpu
+def test_the_very_first_call_may_be_captured():
+    python("""
+import torch, tritonops as T
+x, graph = torch.randn(2, 8, 5, 5, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    y = T.pad_transform(T.local_response_norm(x, 3), [1], [0])
+graph.replay()
+torch.testing.assert_close(y[..., 1:], torch.nn.functional.local_response_norm(x, 3))
+""")
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_that_is_not_current():
+    x = randn(2, 3, 4, 6)
+    assert_near(everything(x.to("cuda:1")), everything(x))
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.gpu
+def test_the_call_after_out_of_memory_works():
+    x = randn(4, 4)
+    with pytest.raises(torch.OutOfMemoryError):
+        T.upscale(x, 100_000)
+    assert torch.equal(T.upscale(x)[::2, ::2], x)
+
+
+@pytest.mark.gpu
+def test_memory_stays_flat_over_changing_shapes(monkeypatch):
+    monkeypatch.setattr(op, "CACHE_SIZE", 256)
+    draw, source = random.Random(0), torch.randn(9 * 8 * 64 * 64, device=DEVICE)
+
+    def calls(count):
+        for _ in range(count):
+            shape = draw.randint(2, 9), 8, draw.randint(4, 64), draw.randint(1, 8) * 8
+            x = source[: torch.Size(shape).numel()].view(shape).requires_grad_()
+            torch.autograd.grad(T.pad_transform(T.max_pool2d(x, 2), [1], [0]).sum(), x)
+        op.cache.clear()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], torch.cuda.memory_allocated()
+
+    calls(50)
+    monkeypatch.setattr("tests.harness.launched", collections.deque(maxlen=1))
+    tracemalloc.start()
+    before, after = calls(200), calls(800)
+    tracemalloc.stop()
+    assert after[0] - before[0] < 200_000 and after[1] == before[1]

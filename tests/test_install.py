@@ -1,0 +1,30 @@
+"""What a user does first: install, check, and run the example."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from tests.harness import ROOT, python
+
+
+def test_a_wheel_installs_and_passes_check_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "tritonops", source / "tritonops")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", site, source], check=True, capture_output=True)
+    shutil.rmtree(source)
+    assert (site / "tritonops/runtime/shipped_table.json").exists()
+    settings = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    settings |= {"PYTHONPATH": str(site), "TRITONOPS_HOME": str(tmp_path / "home")}
+    done = subprocess.run([site / "bin/tritonops", "check"], cwd=tmp_path, env=settings, capture_output=True, text=True)
+    assert done.returncode == 0 and "All 41 checks passed" in done.stdout, done.stdout + done.stderr
+
+
+def test_the_example_trains_both_twins():
+    output = python(f"import runpy; runpy.run_path('{ROOT}/examples/train.py', run_name='__main__')")
+    for name in ("torch", "tritonops"):
+        _, _, first, _, last, *_ = next(line for line in output.splitlines() if line.startswith(f"{name} ")).split()
+        assert float(last) < float(first)
