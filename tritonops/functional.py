@@ -250,7 +250,7 @@ def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, backend: str | None = None
 ) -> Tensor:
     """As `torch.nn.functional.local_response_norm`. `backend` is None, "cudnn" or "triton"."""
-    return dispatch(lrn.LOCAL_RESPONSE_NORM, (input,), (size, alpha, beta, k, backend, torch._C._get_cudnn_enabled()))
+    return dispatch(lrn.LOCAL_RESPONSE_NORM, (input,), (size, alpha, beta, k, backend, torch.backends.cudnn.enabled))
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
@@ -263,4 +263,4 @@ def pad_transform(input: Tensor, before: Sequence[int], after: Sequence[int], *,
 
     `backend` is None, "cudnn" or "triton".
     """
-    return dispatch(PAD_TRANSFORM, (input,), (before, after, backend, torch._C._get_cudnn_enabled()))
+    return dispatch(PAD_TRANSFORM, (input,), (before, after, backend, torch.backends.cudnn.enabled))

@@ -227,7 +227,7 @@ def test_a_graph_break_and_a_compiled_part(twins, monkeypatch):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(twins, strict):
-    batch = {"x": {0: torch.export.Dim("batch", max=1000)}}
+    batch = {"x": {0: torch.export.Dim("batch")}}
     exported = torch.export.export(twins[1], (images(),), dynamic_shapes=batch, strict=strict).module()
     assert_same_training(twins[0], exported, images(3))
     assert len(launched) == 11
@@ -257,6 +257,18 @@ def test_onnx_has_only_standard_operators(twins, dynamo):
     session = onnxruntime.InferenceSession(saved.getvalue(), providers=["CPUExecutionProvider"])
     (result,) = session.run(None, {session.get_inputs()[0].name: x.cpu().numpy()})
     torch.testing.assert_close(torch.from_numpy(result), model(x).cpu(), rtol=1e-2, atol=1e-2)  # TF32 convolutions
+
+
+def test_dynamo_first_loaded_during_a_forward_still_compiles():
+    python("""
+import torch, tritonops
+from torch.utils.checkpoint import checkpoint
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return checkpoint(torch.nn.MaxPool1d(2), x, use_reentrant=False)
+model, x = tritonops.accelerate(Model()), torch.ones(1, 4, requires_grad=True)
+assert torch.equal(model(x), torch.compile(model, fullgraph=True, backend="aot_eager")(x))
+""")
 
 
 DDP = """

@@ -124,7 +124,7 @@ def test_max_of_integers(dtype, kernel):
     [
         (lambda x: T.max_pool2d(x, 3, 2, 1), 1),
         (lambda x: T.max_pool2d(x, 16, 1), 1),
-        (lambda x: T.max_pool2d(x, 17, 1), 2),
+        (lambda x: T.max_pool2d(x, 17, 1), 4),
         (lambda x: T.avg_pool2d(x, 3, 2, 1), 0),
         (lambda x: T.adaptive_avg_pool2d(x, 5), 0),
     ],

@@ -11,7 +11,17 @@ from tritonops import functional
 from tritonops.acceleration.inductor import why_inductor
 from tritonops.ops import sampling
 from tritonops.ops.arguments import ArgumentError
-from tritonops.runtime.dispatch import Call, compiling, dispatch, exports_onnx, is_ours, perform_watched
+from tritonops.runtime.dispatch import (
+    Call,
+    Unrun,
+    dispatch,
+    exports_onnx,
+    is_exporting,
+    is_ours,
+    perform,
+    perform_watched,
+    resolve,
+)
 from tritonops.runtime.op import PLAIN_TYPES, is_traced
 
 
@@ -30,6 +40,7 @@ ROUTES: dict[Any, tuple[str, Callable[..., Any]]] = {
     getattr(F, name): (name, getattr(functional, name)) for name in functional.__all__ if hasattr(F, name)
 }
 ROUTES[F.grid_sample] = ("grid_sample", _grid_sample)
+ROUTES[torch._C._nn.pad] = ROUTES[F.pad]  # Dynamo shows a mode this one
 for _name, _ours in list(ROUTES.values()):
     if "max_pool" in _name:
         ROUTES[getattr(F, f"{_name}_with_indices")] = (_name, _with_indices(_ours, 2 if "adaptive" in _name else 6))
@@ -66,13 +77,17 @@ def route(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
 
 def route_compiled(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`route` as Dynamo traces it."""
-    ours = ROUTES[theirs][1]
-    if _why_torch(_first_tensor(args, kwargs)) is not None:
+    name, ours = ROUTES[theirs]
+    x = _first_tensor(args, kwargs)
+    if _why_torch(x) is not None:
         return theirs(*args, **kwargs)
-    compiling.declines = None if torch.compiler.is_exporting() else why_inductor
+    keywords = {key: value for key, value in kwargs.items() if key not in ("input", "theta")}
+    operator, tensors, arguments = ours(Unrun(x), *args[1:], **keywords)
     try:
-        result = ours(*args, **kwargs)
+        call = resolve(operator, tensors, arguments)
     except ArgumentError:
-        result = None
-    compiling.declines = None
-    return theirs(*args, **kwargs) if result is None else result
+        return theirs(*args, **kwargs)
+    trains = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    if call.route == "torch" or (not is_exporting() and why_inductor(name, call.attrs, tensors, trains)):
+        return theirs(*args, **kwargs)
+    return perform(call, *tensors)

@@ -72,6 +72,7 @@ class _Swaps:
         self._places: dict[str, list[tuple[dict[str, Any], str, Any, Any]]] = {}
         self._all: list[tuple[dict[str, Any], str, Any, Any]] = []
         self._modules_seen = self._threads = 0
+        self._dynamo_settled = False
         self._lock = threading.RLock()
 
     def forget(self) -> None:
@@ -88,9 +89,17 @@ class _Swaps:
                 self._places[name] = [(names, key, value, self._stand_ins[id(value)]) for key, value in found]
         self._all = [place for places in self._places.values() for place in places]
 
+    def _settle_dynamo(self) -> None:
+        """Dynamo looks torch's functions up by name once, and must not keep our stand-ins."""
+        if not self._dynamo_settled and (rules := sys.modules.get("torch._dynamo.trace_rules")):
+            rules.get_torch_obj_rule_map.cache_clear()
+            rules.get_torch_obj_rule_map()
+            self._dynamo_settled = True
+
     def __enter__(self) -> None:
         with self._lock:
             if not self._threads:
+                self._settle_dynamo()
                 if len(sys.modules) != self._modules_seen:
                     self._scan()
                 for names, key, theirs, ours in self._all:
@@ -105,6 +114,7 @@ class _Swaps:
                 for names, key, theirs, ours in self._all:
                     if names.get(key) is ours:
                         names[key] = theirs
+                self._settle_dynamo()
 
 
 swaps = _Swaps()

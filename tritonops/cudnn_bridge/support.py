@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from tritonops.kernels.arithmetic import INTERPRETED
+from tritonops.runtime.op import surely
 
 _INTERPRETED = bool(INTERPRETED)
 
@@ -24,22 +25,30 @@ _PAD_DTYPES = (*_LRN_DTYPES, torch.bfloat16, torch.int8)
 def _tensor_refusal(tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...], enabled: bool) -> str | None:
     if tensor.dtype not in dtypes:
         return f"cuDNN does not serve the dtype {tensor.dtype}"
-    if not 3 <= tensor.dim() <= 5:
-        return "cuDNN serves ranks 3 to 5"
     if not enabled:
         return "torch.backends.cudnn.enabled is False"
     if tensor.device.type != "cuda":
         return f"cuDNN needs a CUDA tensor, and this is on the {tensor.device.type} device"
-    if _INTERPRETED:
-        return "cuDNN does not run under TRITON_INTERPRET=1"
-    return _shape_refusal(tensor.shape)
+    return "cuDNN does not run under TRITON_INTERPRET=1" if _INTERPRETED else None
 
 
 def _shape_refusal(shape: Sequence[int]) -> str | None:
     count = math.prod(shape)
+    if not 3 <= len(shape) <= 5:
+        return "cuDNN serves ranks 3 to 5"
     if count == 0:
         return "cuDNN does not serve an empty tensor"
-    return "cuDNN serves fewer than 2^31 elements" if count > MAX_ELEMENTS else None
+    return "cuDNN serves fewer than 2^31 elements" if surely(count > MAX_ELEMENTS) else None
+
+
+def lrn_shape_refusal(shape: Sequence[int]) -> str | None:
+    if surely(shape[0] > LRN_MAX_BATCH):
+        return f"cuDNN serves a batch of at most {LRN_MAX_BATCH}"
+    return _shape_refusal(shape)
+
+
+def pad_shape_refusal(shape: Sequence[int], padded_shape: Sequence[int]) -> str | None:
+    return _shape_refusal(shape) or _shape_refusal(padded_shape)
 
 
 def lrn_refusal(x: torch.Tensor, size: int, alpha: float, beta: float, k: float, enabled: bool = True) -> str | None:
@@ -55,10 +64,8 @@ def lrn_refusal(x: torch.Tensor, size: int, alpha: float, beta: float, k: float,
         return f"cuDNN needs beta >= {LRN_MIN_BETA}"
     if alpha < 0:
         return "cuDNN's rounding can be bounded only for alpha >= 0"
-    if x.shape[0] > LRN_MAX_BATCH:
-        return f"cuDNN serves a batch of at most {LRN_MAX_BATCH}"
-    return _tensor_refusal(x, _LRN_DTYPES, enabled)
+    return lrn_shape_refusal(x.shape) or _tensor_refusal(x, _LRN_DTYPES, enabled)
 
 
 def pad_refusal(x: torch.Tensor, padded_shape: Sequence[int], enabled: bool = True) -> str | None:
-    return _tensor_refusal(x, _PAD_DTYPES, enabled) or _shape_refusal(padded_shape)
+    return pad_shape_refusal(x.shape, padded_shape) or _tensor_refusal(x, _PAD_DTYPES, enabled)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tritonops.runtime.dispatch import is_ours
+from tritonops.runtime.op import MAX_ELEMENTS, surely
 
 MAX_WINDOW = 2**28  # for a window's extent, a stride, a pad or a scale
-MAX_ELEMENTS = 2**38  # of a result: what one grid of programs can cover
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 ORDERED = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -37,7 +37,7 @@ def integer(name: str, value: Any, least: int | None = 1, most: int = MAX_WINDOW
         value = operator.index(value)
     if least is not None and value < least:
         raise ArgumentError(f"{name} must be at least {least}, got {value}")
-    if value > most or value < -most:
+    if surely(value > most) or surely(value < -most):
         raise ArgumentError(f"{name} is past the limit of {most}: got {value}")
     return value  # type: ignore[return-value]
 
@@ -102,8 +102,8 @@ def check_not_empty(tensor: Tensor, axes: int) -> None:
 def check_addressable(name: str, leading: Sequence[int], size: Sequence[int]) -> None:
     count = 1
     for length in (*leading, *size):
-        count = count * torch.sym_max(length, 1)
-    if count > MAX_ELEMENTS:
+        count = count * max(length, 1)
+    if surely(count > MAX_ELEMENTS):
         raise ArgumentError(
             f"{name} gives an output of shape {(*leading, *size)}, too large: the limit is 2^38 elements"
         )

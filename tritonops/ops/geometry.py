@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tritonops.ops.arguments import (
@@ -22,6 +21,7 @@ from tritonops.ops.arguments import (
 from tritonops.ops.windows import Windows
 from tritonops.plans.axes import ceil_div
 from tritonops.runtime.buffers import is_channels_last
+from tritonops.runtime.op import surely
 
 
 def keeps_channels_last(input: Tensor, rank: int) -> bool:
@@ -48,11 +48,11 @@ def fixed_windows(
     size, befores, afters = [], [], []
     for axis, length in enumerate(input.shape[input.dim() - rank :]):
         extent = dilation[axis] * (kernel[axis] - 1) + 1
-        if extent > MAX_WINDOW:
+        if surely(extent > MAX_WINDOW):
             raise ArgumentError(f"kernel_size and dilation span {extent} elements, past the limit of {MAX_WINDOW}")
         if isinstance(pads, str):
             count = ceil_div(length, stride[axis])
-            total = torch.sym_max((count - 1) * stride[axis] + extent - length, 0)
+            total = max((count - 1) * stride[axis] + extent - length, 0)
             before = total // 2 if pads == "same_upper" else total - total // 2
             after = total - before
         else:

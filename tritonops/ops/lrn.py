@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tritonops.cudnn_bridge.support import lrn_refusal
+from tritonops.cudnn_bridge.support import lrn_refusal, lrn_shape_refusal
 from tritonops.ops import plain
 from tritonops.ops.arguments import ArgumentError, check_dtype, finite, integer
 from tritonops.ops.backends import why_triton
@@ -24,7 +24,6 @@ class Norm(NamedTuple):
     beta: float
     k: float
     channels_last: bool
-    cudnn: bool = False
 
 
 def _channel_sums(attrs: Norm, x: Tensor, transposed: bool = False) -> Tensor:
@@ -69,9 +68,6 @@ class _OnChannels(Op):
     def results(self, attrs: Norm, *tensors: Any) -> Sequence[Layout]:
         return (Layout(tuple(tensors[0].shape), tensors[0].dtype, attrs.channels_last),)
 
-    def batched(self, attrs: Norm) -> Norm:
-        return attrs._replace(cudnn=False)  # the larger batch may be past cuDNN's limits
-
 
 class Lrn(_OnChannels):
     def build(self, plan: Plan, attrs: Norm) -> None:
@@ -83,7 +79,7 @@ class Lrn(_OnChannels):
     def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
         if wants_higher_order():
             return (_derivative(ctx.attrs, saved[0], grads[0], True),)
-        if ctx.attrs.cudnn and saved[-1] is not None:
+        if self.reuses_result and saved[-1] is not None:
             return cudnn_lrn_backward(ctx.attrs, *saved, grads[0])
         return lrn_backward(ctx.attrs, saved[0], grads[0])
 
@@ -102,7 +98,7 @@ class CudnnLrn(Lrn):
         return *super().results(attrs, x), Layout((x.shape[0], math.prod(x.shape[2:])), compute_dtype(x.dtype))
 
     def build(self, plan: Plan, attrs: Norm) -> None:
-        if attrs.cudnn:
+        if not lrn_shape_refusal(plan.inputs[0].shape):  # vmap or a dynamic shape may have grown it
             add_cudnn_lrn(plan, plan.inputs[0], None, None, plan.outputs[0], plan.outputs[1], attrs)
         else:
             plan.zero(plan.outputs[1])
@@ -121,7 +117,7 @@ class CudnnLrnBackward(LrnBackward):
     inputs = ("input", "peaks", "result", "grad")
 
     def build(self, plan: Plan, attrs: Norm) -> None:
-        if attrs.cudnn:
+        if not lrn_shape_refusal(plan.inputs[0].shape):  # vmap or a dynamic shape may have grown it
             x, peaks, y, grad = plan.inputs
             add_cudnn_lrn(plan, x, y, grad, plan.outputs[0], peaks, attrs)
         else:
@@ -146,7 +142,7 @@ def _local_response_norm(
     refusal = lrn_refusal(input, attrs.size, attrs.alpha, attrs.beta, attrs.k, cudnn_enabled)
     reason = why_triton(backend, refusal, "cuDNN is slow on channels-last" if attrs.channels_last else None)
     if reason is None:
-        return Call(cudnn_lrn, attrs._replace(cudnn=True), route="cudnn")
+        return Call(cudnn_lrn, attrs, route="cudnn")
     if attrs.size > MAX_UNROLLED_SIZE and sum(window_reach(attrs.size, input.shape[1])) >= MAX_UNROLLED_SIZE:
         return Call(window_sum, attrs, lambda x: _from_pieces(attrs, x), reason=reason)
     return Call(lrn, attrs, reason=reason)

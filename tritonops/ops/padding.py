@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritonops.cudnn_bridge.support import pad_refusal
+from tritonops.cudnn_bridge.support import pad_refusal, pad_shape_refusal
 from tritonops.ops import plain
 from tritonops.ops.arguments import (
     MAX_ELEMENTS,
@@ -47,7 +47,7 @@ class Pad(LinearOp):
         before = per_axis(attrs.before, 0, len(source.shape), attrs.channels_last)
         if attrs.mode != "constant":
             add_border_pad(plan, source, target, before, attrs.mode, attrs.transposed)
-        elif attrs.cudnn:
+        elif attrs.cudnn and not pad_shape_refusal(source.shape, target.shape):
             add_cudnn_pad(plan, source, target, before)
         else:
             add_constant_pad(plan, source, target, before, attrs.value)
@@ -59,9 +59,6 @@ class Pad(LinearOp):
 
     def linear_part(self, attrs: Padding) -> Padding:
         return attrs._replace(value=0.0)
-
-    def batched(self, attrs: Padding) -> Padding:
-        return attrs._replace(cudnn=False)  # the larger tensor may be past cuDNN's limits
 
 
 pad_op = Pad("pad")
@@ -80,9 +77,7 @@ def _padding(
         raise ArgumentError(f"{name} names {len(before)} axes, but input has shape {tuple(input.shape)}")
     leading, size = input.dim() - len(before), []
     for length, ahead, behind in zip(input.shape[leading:], before, after, strict=True):
-        left = (
-            length + torch.sym_min(ahead, 0) + torch.sym_min(behind, 0) if crops_first else length + ahead + behind - 1
-        )
+        left = length + min(ahead, 0) + min(behind, 0) if crops_first else length + ahead + behind - 1
         if left < 0:
             raise ArgumentError(f"{name} crops more than an axis holds: ({ahead}, {behind}) on a length of {length}")
         size.append(length + ahead + behind)
@@ -122,7 +117,7 @@ def _pad(input: Tensor, pad: Any, mode: str, value: Any) -> Call:
         )
     check_not_empty(input, rank + 1)
     for length, ahead, behind in zip(input.shape[input.dim() - rank :], before, after, strict=True):
-        most = length - 1 if mode == "reflect" else length + torch.sym_min(ahead, 0) + torch.sym_min(behind, 0)
+        most = length - 1 if mode == "reflect" else length + min(ahead, 0) + min(behind, 0)
         if mode != "replicate" and (ahead > most or behind > most):
             raise ArgumentError(
                 f"pad ({ahead}, {behind}) is too large for mode {mode!r} on a length of {length}: the most is {most}"

@@ -162,15 +162,7 @@ class WindowArgmax(WindowMax):
             attrs.kernel
             or [adaptive_taps(length, count) for length, count in zip(lengths, attrs.size, strict=True) if count]
         )
-        dtype = (
-            torch.uint8
-            if taps <= 2**8
-            else torch.int16
-            if taps <= 2**15
-            else torch.int32
-            if taps <= 2**31
-            else torch.int64
-        )
+        dtype = torch.uint8 if taps <= 2**8 else torch.int32 if taps <= 2**31 else torch.int64
         return values, values._replace(dtype=dtype)
 
 

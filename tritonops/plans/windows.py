@@ -55,6 +55,18 @@ def _add_spread(
     )
 
 
+def _passes(rules: Sequence[Rule], transposed: bool, carries_codes: bool) -> list[list[int]]:
+    """The axes that each launch pools, outermost first."""
+    axes = [axis for axis, rule in enumerate(rules) if rule != SAME]
+    # With codes, a cube of overlapping taps is bound by instructions, and takes 10 s to compile.
+    too_deep = carries_codes and sum(rule.kernel > rule.stride for rule in rules) == 3
+    if fits_stencil(rules, transposed) and not too_deep:
+        return [axes]
+    if len(axes) == 3 and fits_stencil(rules[axes[1] :], transposed):
+        return [axes[:1], axes[1:]]
+    return [[axis] for axis in axes]
+
+
 def add_windows(
     plan: Plan,
     rules: Sequence[Rule],
@@ -69,7 +81,7 @@ def add_windows(
     unpooled, pooled = (target.shape, source.shape) if transposed else (source.shape, target.shape)
     taps = [taps_of(*axis) for axis in zip(rules, unpooled, pooled, strict=True)]
     axes = [axis for axis, rule in enumerate(rules) if rule != SAME]
-    passes = [axes] if fits_stencil(rules, transposed) else [[axis] for axis in axes]
+    passes = _passes(rules, transposed, codes is not None)
     # Row-major ties need a maximum to start with the innermost axis. A sum meets its large tensor
     # along the outermost, where whole rows move as vectors.
     if reduction.kind == "max" or (reduction.kind != "unpool" and transposed):

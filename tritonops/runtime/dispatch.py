@@ -21,14 +21,10 @@ _INTERPRETED = bool(INTERPRETED)
 watcher: ContextVar[Callable[..., None] | None] = ContextVar("watcher", default=None)
 
 
-class _Compiling:
-    """Set only while Dynamo traces one call of an accelerated model. A call that `declines` gives
-    a reason for returns None, and its caller traces torch's function instead."""
+class Unrun(NamedTuple):
+    """Passed as a public function's first tensor under Dynamo, it gets back what would be dispatched."""
 
-    declines: Callable[..., str | None] | None = None
-
-
-compiling = _Compiling()
+    tensor: Tensor
 
 
 class Call(NamedTuple):
@@ -59,8 +55,12 @@ def is_ours(tensor: Tensor) -> bool:
     return tensor.device.type == "cuda" or (_INTERPRETED and tensor.device.type == "cpu")
 
 
+def is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag  # torch 2.11's Dynamo takes is_exporting() for True
+
+
 def exports_onnx() -> bool:
-    return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
+    return (is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
 
 
 def _autocast_dtype(operator: Operator, tensors: tuple[Tensor, ...]) -> torch.dtype | None:
@@ -126,12 +126,9 @@ def perform_watched(name: str, call: Call, tensors: tuple[Tensor, ...]) -> Any:
 
 def dispatch(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> Any:
     if is_dynamo_compiling():
-        call = resolve(operator, tensors, arguments)
-        trains = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        declines, compiling.declines = compiling.declines, None
-        if declines is not None and (call.route == "torch" or declines(operator.name, call.attrs, tensors, trains)):
-            return None
-        return perform(call, *tensors)
+        if isinstance(tensors[0], Unrun):
+            return operator, (tensors[0].tensor, *tensors[1:]), arguments
+        return perform(resolve(operator, tensors, arguments), *tensors)
     if is_traced():
         return perform_watched(operator.name, resolve(operator, tensors, arguments), tensors)
     try:

@@ -22,6 +22,7 @@ Tensors = Sequence[Tensor]
 Run = Callable[..., Tensors]
 
 CACHE_SIZE = 4096
+MAX_ELEMENTS = 2**38  # of a result: what one grid of programs can cover
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _LIBRARY = torch.library.Library("tritonops", "DEF")
@@ -73,6 +74,15 @@ def is_traced() -> bool:
     )
 
 
+def surely(past_limit: bool) -> bool:
+    """A test against a limit, which puts no bound on a symbolic size. Plans test again."""
+    if not torch.compiler.is_compiling():
+        return past_limit
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(past_limit)
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's values are simply its memory."""
     return type(tensor) in PLAIN_TYPES and not (torch._C._dispatch_keys(tensor) & _SPECIAL).raw_repr()  # type: ignore[attr-defined]
@@ -117,10 +127,6 @@ class Op:
         """Tangents of the differentiable outputs."""
         raise NotImplementedError(f"{self.name} has no forward-mode derivative")
 
-    def batched(self, attrs: Any) -> Any:
-        """The attrs for a call that vmap has given more samples."""
-        return attrs
-
     def __init__(self, name: str) -> None:
         self.name = name
         parameters = [f"Tensor {tensor}" for tensor in self.inputs]
@@ -148,6 +154,8 @@ class Op:
 
     def plan(self, attrs: Any, inputs: Sequence[Buffer], tuned: Mapping[tables.Key, tables.Entry]) -> Plan:
         plan = Plan(inputs, self.results(attrs, *inputs), tuned)
+        if any(output.numel > MAX_ELEMENTS for output in plan.outputs):
+            raise ValueError(f"{self.name}: an output of shape {plan.outputs[0].shape} is past the limit of 2^38")
         if any(output.numel for output in plan.outputs):
             self.build(plan, attrs)
         return plan
@@ -219,10 +227,10 @@ class Op:
         ]
         if self.per_sample:
             samples = tensors[0].shape[1]
-            results = self._dispatched(self.batched(attrs), *[t.flatten(0, 1) for t in tensors])
+            results = self._dispatched(attrs, *[t.flatten(0, 1) for t in tensors])
             results = [result.unflatten(0, (size, samples)) for result in results]
         else:
-            results = self._dispatched(self.batched(attrs)._replace(channels_last=False), *tensors)
+            results = self._dispatched(attrs._replace(channels_last=False), *tensors)
         return (results[0], 0) if self.outputs == 1 else (tuple(results), (0,) * self.outputs)
 
 
