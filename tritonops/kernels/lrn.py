@@ -127,9 +127,9 @@ def lrn_repair_kernel(
     run = tl.zeros([], lanes.dtype)
     while run * SPEC.target.step[1] < sizes[1]:
         if grad is None:
-            here = _run_peak(x, strides[0], sizes, (sample, run, pixel), SPEC.target)
+            here = _run_peak(x, strides[0], sizes, (sample, tl.zeros_like(sample) + run, pixel), SPEC.target)
         else:
-            here = _run_peak(grad, strides[1], sizes, (sample, run, pixel), SPEC.target)
+            here = _run_peak(grad, strides[1], sizes, (sample, tl.zeros_like(sample) + run, pixel), SPEC.target)
             quietest = tl.minimum(quietest, tl.where(here > 0, here, quietest))
         peak = tl.maximum(peak, here)
         run += 1
@@ -145,5 +145,5 @@ def lrn_repair_kernel(
     if tl.min(sound.to(tl.int32)) == 0:
         run = tl.zeros([], lanes.dtype)
         while run * SPEC.target.step[1] < sizes[1]:
-            _normalise(x, grad, target, (sample, run, pixel), sizes, strides, alpha, k, SPEC)
+            _normalise(x, grad, target, (sample, tl.zeros_like(sample) + run, pixel), sizes, strides, alpha, k, SPEC)
             run += 1
