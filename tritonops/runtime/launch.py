@@ -107,7 +107,9 @@ class Source(NamedTuple):
         kernel = getattr(importlib.import_module(self.module), self.name)
         signature = dict(zip(kernel.arg_names, self.types, strict=True))
         attrs = {path: [["tt.divisibility", of]] for path, of in self.divisibility}
-        source = ASTSource(kernel, signature, {path: _traced(value) for path, value in self.constants}, attrs)
+        # Innermost first: Triton 3.6 freezes a tuple's type when it sets one of its items.
+        constants = {path: _traced(value) for path, value in sorted(self.constants, key=lambda item: -len(item[0]))}
+        source = ASTSource(kernel, signature, constants, attrs)
         return triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": self.num_warps, "num_stages": 1})
 
 
