@@ -13,7 +13,7 @@ os.environ["TRITONOPS_HOME"] = _home.name
 torch.set_num_threads(1)
 
 from tests import harness  # noqa: E402
-from tritonops.runtime.op import forget_tuning  # noqa: E402
+from tritonops.runtime.signatures import forget_tuning  # noqa: E402
 
 harness.install()
 

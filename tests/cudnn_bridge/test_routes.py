@@ -1,5 +1,7 @@
 """Which backend runs, and each edge of what cuDNN supports."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -116,7 +118,23 @@ def test_padding_dtypes_and_ranks(dtype, rank, served):
     assert_same_bits(
         T.pad_transform(x, [1] * rank, [-1] * rank), reference.pad_transform(x.cpu(), [1] * rank, [-1] * rank)
     )
-    assert launched == ["PadCall" if served and DEVICE == "cuda" else "gather_kernel"]
+    assert launched == (["PadCall"] * 2 if served and DEVICE == "cuda" else ["gather_kernel"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["planar", "channels_last"])
+@pytest.mark.parametrize("rank", [3, 4, 5])
+def test_cudnn_on_shifts_swaps_and_total_crops(rank, layout):
+    """Where shapes or sizes come out equal, cuDNN is tempted to take a short cut."""
+    draw = random.Random(rank)
+    for _ in range(400):
+        x = randn(*(draw.randint(1, 3) for _ in range(rank)), layout=layout)
+        size = draw.choice((x.shape, draw.sample(x.shape, rank), [draw.randint(1, 4) for _ in x.shape]))
+        before = [draw.choice((0, draw.randint(-length, count))) for length, count in zip(x.shape, size, strict=True)]
+        after = [count - length - ahead for length, count, ahead in zip(x.shape, size, before, strict=True)]
+        assert_same_bits(
+            T.pad_transform(x, before, after, backend="cudnn"), reference.pad_transform(x.cpu(), before, after)
+        )
 
 
 @pytest.mark.gpu

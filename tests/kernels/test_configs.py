@@ -7,8 +7,8 @@ from tests.harness import DEVICE, assert_near, exact
 from tritonops.bench import peers
 from tritonops.bench.sweep import record_row
 from tritonops.bench.workloads import Row, run
-from tritonops.plans import gather, lrn, nearest, reduce, sampler, stencil
-from tritonops.runtime import op, tables
+from tritonops.plans import gather, lrn, reduce, sampler_tiles, stencil
+from tritonops.runtime import signatures, tables
 from tritonops.runtime.buffers import buffers_of
 
 OVERLAP = {"kernel_size": 3, "stride": 2, "padding": 1}
@@ -22,18 +22,14 @@ CALLS = {
         ("avg_pool2d", [1, 1, 7, 16], {"kernel_size": 3, "stride": 1}, "fp32-nchw"),
         ("avg_pool1d", [1, 2, 29], {"kernel_size": 7, "stride": 1}, "fp32-nchw"),
         ("avg_pool1d", [1, 8, 29], {"kernel_size": 11, "stride": 1}, "bf16-nhwc"),
-        ("avg_pool3d", [1, 4, 4, 6, 4], {"kernel_size": 2, "stride": 1}, "fp32-nhwc"),
-        ("avg_pool3d", [1, 1, 4, 6, 5], {"kernel_size": 2, "stride": 1}, "fp32-nchw"),
-        ("avg_pool3d", [1, 8, 4, 6, 4], {"kernel_size": 3, "stride": 1}, "bf16-nhwc"),
     ]),
     "reduce": (reduce, [
         ("adaptive_max_pool2d", [2, 3, 11, 13], {"output_size": 1}, "fp32-nchw"),
         ("adaptive_max_pool2d", [1, 3, 40, 32], {"output_size": 1}, "fp32-nchw"),
     ]),
     "gather": (gather, [("pad", [2, 3, 9, 10], {"pad": [1, 2, 1, 0], "mode": "reflect"}, "fp32-nchw")]),
-    "nearest": (nearest, [("interpolate", [1, 2, 3, 5], {"scale_factor": 2}, "fp32-nchw")]),
     "lrn": (lrn, [("local_response_norm", [2, 40, 2, 3], {"size": 3, "alpha": 1.0}, "fp32-nhwc")]),
-    "sampler": (sampler, [
+    "sampler": (sampler_tiles, [
         *(("warp", [1, channels, 16, 5], {}, "fp32-nchw") for channels in (2, 6)),
         *(("warp", [1, channels, 16, 2], {}, "fp32-nhwc") for channels in (4, 8, 12, 40)),
     ]),
@@ -59,8 +55,8 @@ def suited(kernel, config):
 def test_config(kernel, config, monkeypatch, request):
     row, table = suited(kernel, config)
     monkeypatch.setattr(tables, "tuned_for", lambda _: table)
-    op.cache.clear()
-    request.addfinalizer(op.cache.clear)
+    signatures.cache.clear()
+    request.addfinalizer(signatures.cache.clear)
     inputs = row.inputs(DEVICE)
     if kernel == "sampler":  # a smooth flow, well clear of whole pixels
         inputs[1] = (torch.rand_like(inputs[1]) * 0.4 + 0.3 + (torch.rand_like(inputs[1]) < 0.1)).requires_grad_()

@@ -14,7 +14,9 @@ CALLS = {
     "adaptive": lambda x: T.adaptive_max_pool2d(x, (3, 1)),
     "resize": lambda x: T.interpolate(x, scale_factor=(1.1, 0.9)),
     "upscale": lambda x: T.upscale(x[..., ::2, ::2]),
-    "sample": lambda x: T.spatial_transformer(x, torch.eye(2, 3, device=x.device).mul(0.9).expand(len(x), 2, 3)),
+    "sample": lambda x: T.spatial_transformer(
+        x, torch.eye(2, 3).to(x.device, torch.promote_types(x.dtype, torch.float32)).mul(0.9).expand(len(x), 2, 3)
+    ),
     "lrn": lambda x: T.local_response_norm(x, 3, 0.5),
     "pad": lambda x: T.pad(x, (1, 2, 1, 0), "reflect"),
     "pad_transform": lambda x: T.pad_transform(x, (1, 0), (0, 2)),

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import tritonops as T
 from tests.harness import DEVICE, ON_GPU, assert_near, launched, randn
 from tritonops.bench.workloads import run
-from tritonops.runtime import op
+from tritonops.runtime import signatures
 from tritonops.runtime.recording import Recorder
 
 CALLS = {
@@ -168,7 +168,7 @@ def test_autocast_dtypes(name):
 @pytest.mark.gpu
 def test_a_shape_first_seen_during_capture():
     x, graph = data(3, 4, 7, 9), torch.cuda.CUDAGraph()
-    op.cache.clear()
+    signatures.cache.clear()
     with torch.cuda.graph(graph):
         y = everything(x)
         (gradient,) = torch.autograd.grad(y.square().sum(), x)

@@ -6,7 +6,7 @@ import torch
 
 import tritonops as T
 from tests.harness import DEVICE, randn
-from tritonops.plans import gather, lrn, nearest, reduce, sampler, stencil
+from tritonops.plans import gather, lrn, reduce, sampler_tiles, stencil
 from tritonops.runtime import op, tables
 from tritonops.runtime.buffers import buffers_of
 from tritonops.runtime.recording import Recorder
@@ -58,10 +58,9 @@ def test_every_shipped_entry_is_a_listed_config():
         "stencil": stencil,
         "reduce": reduce,
         "gather": gather,
-        "nearest": nearest,
         "lrn": lrn,
         "lrn_repair": lrn,
-        "sampler": sampler,
+        "sampler": sampler_tiles,
     }
     entries = tables.entries(tables.read(tables.SHIPPED), "NVIDIA H100 80GB HBM3")
     assert entries

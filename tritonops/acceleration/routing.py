@@ -22,7 +22,7 @@ from tritonops.runtime.dispatch import (
     perform_watched,
     resolve,
 )
-from tritonops.runtime.op import PLAIN_TYPES, is_traced
+from tritonops.runtime.signatures import PLAIN_TYPES, is_traced
 
 
 def _grid_sample(

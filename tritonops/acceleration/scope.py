@@ -17,7 +17,7 @@ import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from tritonops.acceleration.routing import ROUTES, route, route_compiled
-from tritonops.runtime.op import is_traced
+from tritonops.runtime.signatures import is_traced
 
 
 class _Thread(threading.local):

@@ -16,7 +16,7 @@ from tritonops.bench import peers
 from tritonops.bench.timing import Timer, copy_rate, stamp
 from tritonops.bench.workloads import SAMPLERS, Row, copies_for, first, run
 from tritonops.functional import pad_transform
-from tritonops.runtime.op import forget_tuning
+from tritonops.runtime.signatures import forget_tuning
 
 
 def _pad_transform(row: Row, backend: str) -> Callable[..., Any] | None:

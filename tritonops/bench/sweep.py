@@ -17,7 +17,7 @@ from tqdm import tqdm
 from tritonops.acceleration.scope import run_watched
 from tritonops.bench.timing import Timer, require_gpu
 from tritonops.bench.workloads import Row, copies_for, first, read_rows
-from tritonops.runtime import op, tables
+from tritonops.runtime import op, signatures, tables
 from tritonops.runtime.buffers import buffers_of
 from tritonops.runtime.launch import Launch, Source, capability_of
 from tritonops.runtime.plan import Choice, Plan, allocator, poisoning_allocator
@@ -96,11 +96,12 @@ class Sweep:
                     claimed.add(source)
                     yield source
 
+    def _open_choice(self, call: Recorded) -> Choice | None:
+        return next((choice for choice in self._plan(call).choices if choice.key not in self.done), None)
+
     def settle(self, call: Recorded, deadline: float = float("inf")) -> None:
         """Tunes the call's choices in turn. Plans allocate their own outputs, so the caller's stay untouched."""
-        while time.monotonic() < deadline and (
-            choice := next((c for c in self._plan(call).choices if c.key not in self.done), None)
-        ):
+        while time.monotonic() < deadline and (choice := self._open_choice(call)):
             expected = self._plan(call).bind(self.device, poisoning_allocator(self.device))(*call.tensors)
             count = copies_for(sum(tensor.untyped_storage().nbytes() for tensor in (*call.tensors, *expected)))
             sets, timer, timed = (
@@ -133,7 +134,7 @@ class Sweep:
             self.tuned[choice.key] = best[0]
             self.done.add(choice.key)
             tables.record(self.path, self.gpu, choice.key, best[0])
-            op.forget_tuning()
+            signatures.forget_tuning()
 
     def run(self, jobs: Sequence[Job], budget: float | None = None) -> list[Trial]:
         """Other processes compile ahead while this one times."""
@@ -154,7 +155,7 @@ class Sweep:
                 ):
                     tqdm.write("The time budget is spent. Run the sweep again to go on from here.")
                     break
-                for call in job(False) if need else ():
+                for call in job(False) if any(map(self._open_choice, job(True))) else ():
                     self.settle(call, deadline)
                 torch.cuda.empty_cache()
         return self.trials

@@ -50,9 +50,9 @@ class Timer:
 
 
 def copy_rate() -> float:
-    """Bytes read plus written per microsecond, in a large copy."""
+    """Bytes read plus written per microsecond, in a large copy by a kernel (a graph's memcpy node is slower)."""
     source = torch.randn(1 << 28, device="cuda")
-    return 2 * source.nbytes / Timer()([source.clone] * 2).microseconds
+    return 2 * source.nbytes / Timer()([source.neg] * 2).microseconds
 
 
 def stamp() -> str:

@@ -18,7 +18,7 @@ import triton
 from tritonops.runtime.folders import user_folder, writable
 
 SOURCE = Path(__file__).with_name("bridge.cpp")
-_FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-Wno-deprecated-declarations")
+_FLAGS = ("-std=c++17", "-shared", "-fPIC", "-Wno-deprecated-declarations")
 _AVOID = 'Or pass backend="triton", or set torch.backends.cudnn.enabled = False.'
 
 

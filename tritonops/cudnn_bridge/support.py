@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from tritonops.kernels.arithmetic import INTERPRETED
-from tritonops.runtime.op import surely
+from tritonops.runtime.signatures import surely
 
 _INTERPRETED = bool(INTERPRETED)
 

@@ -54,6 +54,8 @@ def _only_source(index: tl.tensor, facts: tl.tuple, RULE: tl.constexpr) -> tl.tu
     exists = tl.full([], 1, tl.int1)
     if RULE.kind == "same":
         source = index
+    elif RULE.kind == "repeat":
+        source = index // RULE.stride
     elif RULE.kind == "nearest" or RULE.kind == "nearest-exact":
         source = tl.minimum(_nearest_source(index, facts[1], RULE), facts[0] - 1)
     else:
@@ -230,7 +232,9 @@ def gather_kernel(
     if SPEC.rows == 1:
         lane = tl.minimum(lane, count - 1)
         coords = unravel(lane, extents)
-        column = coords[LAST] * SPEC.vector + along
+        column = coords[LAST] * SPEC.vector
+        if SPEC.rules[LAST].kind != "repeat" or SPEC.rules[LAST].stride % SPEC.vector != 0:
+            column += along  # or else one load serves the whole vector
     elif SPEC.rows == 2:
         coords = unravel(tl.minimum(lane * SPEC.vector, count - 1), extents)
         ends = unravel(tl.minimum(lane * SPEC.vector + (SPEC.vector - 1), count - 1), extents)

@@ -11,7 +11,7 @@ class Rule:
     """How one axis of the result relates to the same axis of the operand.
 
     kind: "same", a pooling rule ("window", "whole", "adaptive"), a padding mode ("constant",
-    "reflect", "replicate", "circular") or a nearest mode ("nearest", "nearest-exact").
+    "reflect", "replicate", "circular") or a nearest mode ("nearest", "nearest-exact", "repeat").
     The other fields describe a "window"; `counted` is the padding that an average divides by.
     """
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from tritonops.kernels.arithmetic import narrow, widen
 from tritonops.kernels.coordinates import Coordinates, lane_pixels, load_coordinates, store_coordinates
 from tritonops.kernels.indexing import offset_of
-from tritonops.kernels.scatter import add_tap, merge_across, take_from_above
+from tritonops.kernels.scatter import add_tap, merge_across, regroup, take_from_above
 
 Polynomials = tuple[tuple[float, ...], ...]
 
@@ -25,6 +25,7 @@ class SamplerSpec:
     slopes: tuple[Polynomials, ...]  # their derivatives
     merge_down: bool
     merge_across: bool
+    regroup: bool
 
 
 @triton.jit
@@ -214,13 +215,21 @@ def _scatter(
         offsets += (row_offsets,)
         shares += (row_shares,)
     for row in tl.static_range(len(pixels)):
-        for tap in tl.static_range(len(places[row])):
-            offset, live = places[row][tap]
-            if SPEC.merge_down:
-                live = offsets[row][tap] >= 0
-                if row + 1 < len(pixels) and tap % 4 >= 2:
-                    live &= offsets[row][tap] != offsets[row + 1][tap - 2]
-            add_tap(tensors[0], tensors[1], channel_offset, offset, shares[row][tap], live & real, tensors[2])
+        kept, values = (), shares[row]
+        for tap in tl.static_range(len(values)):
+            offset = offsets[row][tap]
+            if SPEC.merge_down and row + 1 < len(pixels) and tap % 4 >= 2:
+                offset = tl.where(offset == offsets[row + 1][tap - 2], -1, offset)
+            kept += (offset,)
+        if SPEC.regroup:
+            paired, paired_values = (), ()
+            for tap in tl.static_range(0, len(values), 2):
+                paired += regroup(kept[tap], kept[tap + 1])
+                paired_values += regroup(values[tap], values[tap + 1])
+            kept, values = paired, paired_values
+        for tap in tl.static_range(len(values)):
+            offset = kept[tap] if SPEC.regroup else places[row][tap][0]  # whose alignment Triton knows
+            add_tap(tensors[0], tensors[1], channel_offset, offset, values[tap], (kept[tap] >= 0) & real, tensors[2])
 
 
 @triton.jit

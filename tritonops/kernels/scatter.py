@@ -32,6 +32,17 @@ def merge_across(offsets: tl.tuple, values: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def regroup(left: tl.tensor, right: tl.tensor) -> tl.tuple:
+    """Two taps of 32 lanes, as both taps of the first 16 and both taps of the other 16.
+
+    An atomic costs per sector that it touches, and a pixel's two taps mostly share one.
+    """
+    first_half = (tl.arange(0, left.shape[0]) % 32 < 16)[:, None]
+    right = _from_lane(right, 16)
+    return tl.where(first_half, left, right), tl.where(first_half, right, left)
+
+
+@triton.jit
 def take_from_above(upper_offsets: tl.tuple, upper_values: tl.tuple, offsets: tl.tuple, values: tl.tuple) -> tl.tuple:
     """The same within a lane: a row's upper taps take the matching lower taps of the row above."""
     merged = ()

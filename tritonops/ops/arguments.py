@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tritonops.runtime.dispatch import is_ours
-from tritonops.runtime.op import MAX_ELEMENTS, surely
+from tritonops.runtime.op import MAX_ELEMENTS
+from tritonops.runtime.signatures import surely
 
 MAX_WINDOW = 2**28  # for a window's extent, a stride, a pad or a scale
 

@@ -21,7 +21,7 @@ from tritonops.ops.arguments import (
 from tritonops.ops.windows import Windows
 from tritonops.plans.axes import ceil_div
 from tritonops.runtime.buffers import is_channels_last
-from tritonops.runtime.op import surely
+from tritonops.runtime.signatures import surely
 
 
 def keeps_channels_last(input: Tensor, rank: int) -> bool:

@@ -78,13 +78,13 @@ class Lrn(_OnChannels):
 
     def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
         if wants_higher_order():
-            return (_derivative(ctx.attrs, saved[0], grads[0], True),)
+            return (_derivative(ctx.site.attrs, saved[0], grads[0], True),)
         if self.reuses_result and saved[-1] is not None:
-            return cudnn_lrn_backward(ctx.attrs, *saved, grads[0])
-        return lrn_backward(ctx.attrs, saved[0], grads[0])
+            return cudnn_lrn_backward(ctx.site.attrs, *saved, grads[0])
+        return lrn_backward(ctx.site.attrs, saved[0], grads[0])
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
-        return (_derivative(ctx.attrs, saved[0], tangents[0], False),)
+        return (_derivative(ctx.site.attrs, saved[0], tangents[0], False),)
 
 
 class CudnnLrn(Lrn):

@@ -130,10 +130,10 @@ class Sample(Op):
         return inputs
 
     def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
-        return _gradients(ctx.attrs, grads[0], saved[0], saved[1], ctx.needs_input_grad[-2:])
+        return _gradients(ctx.site.attrs, grads[0], saved[0], saved[1], ctx.needs_input_grad[-2:])
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
-        return (_sample_change(ctx.attrs, saved[0], saved[1], tangents[0], tangents[1]),)
+        return (_sample_change(ctx.site.attrs, saved[0], saved[1], tangents[0], tangents[1]),)
 
 
 class SampleBackward(Sample):
@@ -165,16 +165,16 @@ class SampleBackward(Sample):
 
     def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
         (grad, x, where), (wants_grad, *wants) = saved, ctx.needs_input_grad[-3:]
-        terms = _gradient_changes(ctx.attrs, grad, x, where, grads[0], grads[1], wants)
-        grad_grad = _sample_change(ctx.attrs, x, where, grads[0], grads[1]) if wants_grad else None
+        terms = _gradient_changes(ctx.site.attrs, grad, x, where, grads[0], grads[1], wants)
+        grad_grad = _sample_change(ctx.site.attrs, x, where, grads[0], grads[1]) if wants_grad else None
         return grad_grad, _total([term[0] for term in terms], x.dtype), _total([term[1] for term in terms], where.dtype)
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
-        (grad, x, where), wants = saved, (ctx.attrs.wants_input, ctx.attrs.wants_coordinates)
-        terms = _gradient_changes(ctx.attrs, grad, x, where, tangents[1], tangents[2], wants)
+        (grad, x, where), wants = saved, (ctx.site.attrs.wants_input, ctx.site.attrs.wants_coordinates)
+        terms = _gradient_changes(ctx.site.attrs, grad, x, where, tangents[1], tangents[2], wants)
         if tangents[0] is not None:
-            terms.append(_gradients(ctx.attrs, tangents[0], x, where, wants))
-        layouts = self.results(ctx.attrs, *saved)
+            terms.append(_gradients(ctx.site.attrs, tangents[0], x, where, wants))
+        layouts = self.results(ctx.site.attrs, *saved)
         totals = [_total([term[i] for term in terms], layout.dtype) for i, layout in enumerate(layouts)]
         return [
             x.new_zeros(layout.shape, dtype=layout.dtype) if total is None else total

@@ -14,7 +14,7 @@ from tritonops.plans.gather import COPY
 from tritonops.plans.stencil import add_stencil, fits_stencil
 from tritonops.plans.windows import add_windows, add_winners
 from tritonops.runtime.buffers import Buffer, Layout, compute_dtype
-from tritonops.runtime.op import LinearOp, Op, Tensors, input_size, resized, wants_higher_order
+from tritonops.runtime.op import LinearOp, Op, Tensors, resized, wants_higher_order
 from tritonops.runtime.plan import Plan
 
 
@@ -34,9 +34,6 @@ class Windows(NamedTuple):
     p: float = 0.0
     norm: str = "norm"  # see Reduction
     transposed: bool = False
-
-    def reversed_to(self, size: tuple[int, ...]) -> "Windows":
-        return self._replace(size=size, transposed=not self.transposed)
 
 
 def _is_copy(attrs: Windows) -> bool:
@@ -144,10 +141,10 @@ class WindowMax(Op):
         return outputs[1:] or window_argmax(attrs, inputs[0].detach())[1:]
 
     def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
-        return unpool(ctx.attrs.reversed_to(input_size(ctx)), grads[0], saved[0])
+        return unpool(ctx.site.adjoint, grads[0], saved[0])
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
-        return pick_winners(ctx.attrs, tangents[0], saved[0])
+        return pick_winners(ctx.site.attrs, tangents[0], saved[0])
 
 
 class WindowArgmax(WindowMax):
@@ -192,11 +189,11 @@ class _ThroughWinners(Op):
         return inputs[1:]
 
     def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
-        adjoint = pick_winners if ctx.attrs.transposed else unpool
-        return adjoint(ctx.attrs.reversed_to(input_size(ctx)), grads[0], saved[0])[0], None
+        adjoint = pick_winners if ctx.site.attrs.transposed else unpool
+        return adjoint(ctx.site.adjoint, grads[0], saved[0])[0], None
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
-        return self(ctx.attrs, tangents[0], saved[0])
+        return self(ctx.site.attrs, tangents[0], saved[0])
 
 
 def _build_winners(plan: Plan, attrs: Windows, lengths: Sequence[int], codes: Buffer, source: Buffer | None) -> None:
@@ -242,10 +239,10 @@ class WindowLp(WindowSum):
         return inputs
 
     def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
-        (x, y), attrs = saved, ctx.attrs.reversed_to(input_size(ctx))
+        (x, y), attrs = saved, ctx.site.adjoint
         again = wants_higher_order()
         if again or y is None:
-            (y,) = self(ctx.attrs, x)
+            (y,) = self(ctx.site.attrs, x)
         windows = [Rule("window", kernel, stride) for kernel, stride in zip(attrs.kernel, attrs.stride, strict=True)]
         if not again and windows and math.prod(attrs.kernel) <= 16 and fits_stencil(windows, True):
             return window_lp_backward(attrs, grads[0], y, x)
@@ -254,8 +251,8 @@ class WindowLp(WindowSum):
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
         x = saved[0]
-        inner, outer = _lp_slopes(ctx.attrs, x, self(ctx.attrs, x)[0])
-        return ((window_sum(ctx.attrs._replace(p=0.0), tangents[0] * inner)[0] * outer).to(x.dtype),)
+        inner, outer = _lp_slopes(ctx.site.attrs, x, self(ctx.site.attrs, x)[0])
+        return ((window_sum(ctx.site.attrs._replace(p=0.0), tangents[0] * inner)[0] * outer).to(x.dtype),)
 
 
 class WindowLpBackward(Op):

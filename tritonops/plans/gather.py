@@ -28,7 +28,7 @@ CONFIGS = [
 def add_gather(
     plan: Plan,
     rules: Sequence[Rule],
-    facts: Sequence[tuple[Any, ...]],  # for each axis that is not SAME, what its rule reads at run time
+    facts: Sequence[Any],  # for each axis that is not SAME, what its rule reads at run time
     buffers: Sequence[Any],  # source, its codes, target, its codes
     reduction: Reduction = COPY,
     counts: Sequence[int] | None = None,  # likewise, its sources; given for a transposed rule only
@@ -58,7 +58,9 @@ def add_gather(
         remaining = iter(values)
         return tuple(default if rule == SAME else next(remaining) for rule in rules)
 
-    kinds = "x".join("-" if rule == SAME else rule.kind for rule in rules)
+    kinds = "x".join(
+        "-" if rule == SAME else f"repeat{rule.stride}" if rule.kind == "repeat" else rule.kind for rule in rules
+    )
     access = "vectors" if contiguous else "rows" if in_rows else "flat"
     shape_class = f"{reduction.kind}{'' if counts is None else '.T'} {kinds} {type_tag(*buffers)} {access}={widest}"
     default = config(BYTES=16, VECTORS=1 if widest == full else 2)

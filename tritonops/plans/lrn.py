@@ -102,7 +102,10 @@ def _launch(plan: Plan, axis: int, buffers: Sequence[Any], attrs: Any, peaks: Bu
     default = (
         config(CHANNELS=8, BYTES=16)
         if split
-        else config(CHANNELS=16 if vector == 1 else 8, BYTES=16 if vector == 1 else 8 if sum(reach) <= 8 else 4)
+        else config(
+            CHANNELS=16 if vector == 1 and (peaks or sum(reach) > 4) else 8,
+            BYTES=16 if vector == 1 else 8 if sum(reach) <= 8 else 4,
+        )
     )
     name = f"{'backward' if backward else 'forward'} {'channels-last' if split else 'planar'}"
     shape_class = f"{name} size={attrs.size} {type_tag(target)} vector={vector}"

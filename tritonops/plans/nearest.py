@@ -12,13 +12,10 @@ from tritonops.plans.gather import COPY, add_gather
 from tritonops.plans.stencil import fits_stencil
 from tritonops.plans.windows import add_windows
 from tritonops.runtime.buffers import Buffer
-from tritonops.runtime.plan import Plan, config
+from tritonops.runtime.plan import Plan
 
 _SUM = Reduction("sum")
 _LONGEST_MAPPED = 1 << 20  # longer axes are not worth mapping on the host
-
-# Where the map is periodic, either kernel can run it.
-CONFIGS = [config(STENCIL=1), config(STENCIL=0)]
 
 
 class _Axis(NamedTuple):
@@ -67,13 +64,7 @@ def add_nearest(
         rules = per_axis(periodic, SAME, rank, channels_last)
         sums = is_up and transposed
         if not sums:
-            if not fits_stencil(rules, transposed != is_up):
-                break
-            scales = "x".join(str(rule.stride) for rule in periodic)
-            shape_class = f"{'up' if is_up else 'down'}{'.T' * transposed} {scales} bytes={target.dtype.itemsize} vector={target.vector}"
-            if not plan.choose("nearest", shape_class + " channels-last" * channels_last, CONFIGS, CONFIGS[0]).kwargs[
-                "STENCIL"
-            ]:
+            if not (is_up or fits_stencil(rules, transposed)):
                 break
             source, target = source.as_bits(), target.as_bits()
         add_windows(plan, rules, source, target, _SUM if sums else COPY, transposed != is_up)

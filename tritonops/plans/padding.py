@@ -54,7 +54,18 @@ def add_constant_pad(plan: Plan, source: Buffer, target: Buffer, before: Sequenc
 
 def add_cudnn_pad(plan: Plan, source: Buffer, target: Buffer, before: Sequence[int]) -> None:
     # As planar and of the lowest rank: channels-last is 2.7 times slower, and rank 5 is slower than 4.
-    plan.steps.append(PadCall(*_joined(made_dense(plan, source), target, before)))
+    source, target, before = _joined(made_dense(plan, source), target, before)
+    if source.shape == target.shape and any(before):
+        # Between equal shapes cuDNN copies and ignores the pads, so crop first and then pad.
+        kept = plan.empty(
+            [length - abs(shift) for length, shift in zip(source.shape, before, strict=True)], source.dtype
+        )
+        if kept.numel == 0:
+            plan.zero(target)
+            return
+        plan.steps.append(PadCall(source, kept, [min(shift, 0) for shift in before]))
+        source, before = kept, [max(shift, 0) for shift in before]
+    plan.steps.append(PadCall(source, target, before))
 
 
 def add_border_pad(

@@ -18,8 +18,8 @@ from tritonops.runtime.plan import Plan, config
 # TAPS: how many taps of a window a program reads at once. HELD: elements per thread.
 CONFIGS = [
     config(warps, TAPS=taps, HELD=held)
-    for taps in (1, 4, 8, 16, 64, 256, 1024)
-    for held, warps in ((8, 4), (16, 4), (32, 4), (16, 8))
+    for taps in (1, 4, 8, 16, 64, 256, 512)
+    for held, warps in ((8, 4), (16, 4), (32, 4), (8, 8), (16, 8), (8, 16), (16, 16))
 ]
 
 _FEW_PROGRAMS = 256
@@ -81,9 +81,9 @@ def add_reduce(
     size_class = sum(longest > bound for bound in (16, 128, 2048))
     few = not innermost and lanes < 1 << 15
     if innermost:
-        default = config(TAPS=(4, 16, 256, 1024)[size_class], HELD=16 if width > 1 else 8)
+        default = config(TAPS=(4, 16, 64, 256)[size_class], HELD=8)
     else:
-        default = config(TAPS=(4, 16, 64, 64)[size_class] if few else 4, HELD=max(8, 4 * vector))
+        default = config(TAPS=(4, 16, 64, 64)[size_class] if few else 1 if vector > 1 else 4, HELD=8)
     name = f"{reduction.kind} {rule.kind} {'inner' if innermost else 'outer'}{' few' * few}"
     choice = plan.choose(
         "reduce",

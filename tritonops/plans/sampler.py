@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 
 from tritonops.kernels.arithmetic import Reduction
 from tritonops.kernels.coordinates import Coordinates, affine_grid_kernel
 from tritonops.kernels.sampler import Polynomials, SamplerSpec, sample_backward_kernel, sample_kernel
 from tritonops.kernels.scatter import restage_kernel
-from tritonops.plans.axes import SAME, WHOLE, ceil_div, extents_of, type_tag
+from tritonops.plans.axes import SAME, WHOLE, ceil_div, extents_of
 from tritonops.plans.reduce import add_reduce
+from tritonops.plans.sampler_tiles import choose_tile
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, compute_dtype, is_channels_last_strides
 from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for
-from tritonops.runtime.plan import Plan, config
+from tritonops.runtime.plan import Plan
 
 _A = -0.75  # the bicubic kernel's parameter
 _WEIGHTS: dict[str, Polynomials] = {
@@ -28,40 +28,6 @@ _WEIGHTS: dict[str, Polynomials] = {
         (-_A, _A, 0.0, 0.0),
     ),
 }
-
-# A lane per pixel: ROWS pixels down a column, CHANNELS at a time. MERGE joins taps before atomics.
-CONFIGS = [
-    config(warps, CHANNELS=channels, ROWS=rows, MERGE=merge)
-    for channels, rows, warps in [
-        (1, 1, 4),
-        (1, 2, 4),
-        (1, 4, 4),
-        (2, 2, 4),
-        (2, 4, 4),
-        (4, 1, 4),
-        (4, 1, 8),
-        (4, 2, 4),
-        (4, 2, 2),
-        (4, 4, 2),
-        (8, 1, 4),
-        (8, 2, 4),
-    ]
-    for merge in (0, 1)
-]
-# Threads across the channels of a channels-last input: PIXELS per program, ROWS for each of those.
-CONFIGS += [
-    config(4, CHANNELS=channels, PIXELS=held // channels, ROWS=rows, MERGE=merge)
-    for channels in (4, 8, 16, 32, 64)
-    for held, rows, merge in [
-        (512, 1, 0),
-        (1024, 1, 0),
-        (2048, 1, 0),
-        (512, 2, 0),
-        (512, 4, 0),
-        (512, 2, 1),
-        (512, 4, 1),
-    ]
-]
 
 
 def _derivative(polynomials: Polynomials, order: int) -> Polynomials:
@@ -153,39 +119,9 @@ class _Sampling:
         # once samples outnumber pixels.
         dense = math.prod(attrs.size) >= 2 * math.prod(self.input_size)
         self.staged = not last and dense and self.channels >= 8 and vector >= 4 and _flat_image(x) is not None
-        by_channel = self.staged or (last and self.channels >= 4)
-        rank, tall = len(attrs.size), attrs.size[-2] >= 16
-        taps = len(_WEIGHTS[attrs.mode]) ** rank
-        merges = scatters and attrs.mode == "bilinear"
-        covering = min(triton.next_power_of_2(self.channels), 64)
-
-        def fits(choice: triton.Config) -> bool:
-            sizes = choice.kwargs
-            held = sizes["CHANNELS"] * sizes.get("PIXELS", 32 * choice.num_warps) // (32 * choice.num_warps)
-            across = "PIXELS" in sizes
-            if across != by_channel and not (last and self.channels < 8):
-                return False
-            least = min(covering, 32) if across else covering if covering <= 4 else 1
-            merge_ok = not sizes["MERGE"] or merges
-            return (
-                least <= sizes["CHANNELS"] <= covering
-                and merge_ok
-                and (tall or sizes["ROWS"] == 1)
-                and held * sizes["ROWS"] * taps <= 64
-            )
-
-        if by_channel:
-            channels = min(covering, 32)
-            default = config(CHANNELS=channels, PIXELS=(1024 if taps <= 4 else 512) // channels, ROWS=1, MERGE=0)
-        else:
-            default = config(
-                CHANNELS=min(covering, 4 if taps <= 8 else 2), ROWS=2 if tall and taps <= 4 else 1, MERGE=int(merges)
-            )
         layout = "staged" if self.staged else "channels-last" if last else "planar"
-        shape_class = (
-            f"{name} {attrs.source} {attrs.mode} {rank}d {layout} {type_tag(x)} channels={covering}{' tall' * tall}"
-        )
-        self.choice = plan.choose("sampler", shape_class, CONFIGS, default, fits)
+        rank = len(attrs.size)
+        self.choice = choose_tile(plan, x, layout, name, attrs, len(_WEIGHTS[attrs.mode]) ** rank, scatters)
         sizes = self.choice.kwargs
         self.across = "PIXELS" in sizes
         self.width = min(vector, sizes["CHANNELS"]) if self.across else 1
@@ -195,17 +131,9 @@ class _Sampling:
         weights, slopes = (
             tuple(_derivative(_WEIGHTS[attrs.mode], order + extra) for order in attrs.orders) for extra in (0, 1)
         )
-        merge = bool(sizes["MERGE"])
+        merging = sizes["MERGE"] > 0, sizes["MERGE"] in (1, 2) and not self.across, sizes["MERGE"] > 1
         self.spec = SamplerSpec(
-            where,
-            attrs.mode,
-            attrs.padding,
-            sizes["CHANNELS"],
-            attrs.orders,
-            weights,
-            slopes,
-            merge,
-            merge and not self.across,
+            where, attrs.mode, attrs.padding, sizes["CHANNELS"], attrs.orders, weights, slopes, *merging
         )
         self.layout, self.programs = _pixel_layout(where, self.samples, attrs.size, attrs.source == "theta")
 
@@ -259,9 +187,12 @@ def add_sample_backward(
 
     sums = peaks = precision = None
     if x_grad is not None:
-        last = sampling.staged or attrs.channels_last
+        # Lanes along pixels need planar sums to share sectors.
+        last = sampling.staged or (attrs.channels_last and not sampling.spec.regroup)
         dtype = torch.int64 if deterministic else compute_dtype(x.dtype)
-        sums = plan.zero(x_grad if dtype == x.dtype and not sampling.staged else plan.empty(x.shape, dtype, last))
+        sums = plan.zero(
+            x_grad if dtype == x.dtype and last == attrs.channels_last else plan.empty(x.shape, dtype, last)
+        )
         if deterministic:
             peaks = plan.zero(plan.empty(x.shape, torch.int32, last))
             # Even if every tap of a sample lands on one element, their sum fits an int64.

@@ -1,7 +1,6 @@
 """Launches of the stencil kernel: how many outputs a lane owns, and how wide its accesses are."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -106,20 +105,31 @@ class _Geometry(NamedTuple):
 def _rule_of_thumb(geometry: _Geometry) -> triton.Config:
     """Enough windows per lane to share halos and keep loads in flight, within the registers."""
     pooled = [rule for rule in geometry.rules if rule != SAME]
-    planar = geometry.rules[-1] != SAME
-    if all(rule.kernel <= rule.stride for rule in pooled):
-        shapes = [(1, 1)] if geometry.vector * geometry.itemsize >= 8 else [(4, 1), (2, 1), (1, 1)]
-    elif len(pooled) > 1:
-        shapes = [(4, 1), (2, 1), (1, 1)] if planar else [(4, 2), (2, 2), (2, 1), (1, 1)]
+    planar, row_bytes = geometry.rules[-1] != SAME, geometry.vector * geometry.itemsize
+    halo = max(rule.kernel / rule.stride for rule in pooled)
+    compares = geometry.reduction.kind in ("max", "unpool")
+    # (ROWS, COLS, BYTES), best first
+    if planar and row_bytes < 8:  # scalar accesses: rows keep enough of them in flight
+        wide = halo >= 2 and not (compares and len(pooled) > 1)
+        tiles = [(4, 2, 16)] * wide + [
+            (8 // max(geometry.itemsize, 2) if geometry.transposed else 4, 1, 16),
+            (2, 1, 16),
+        ]
+        tiles = [(2, 4, 16), (1, 4, 16)] if len(pooled) == 1 and halo > 5 else tiles
+    elif halo < 2:
+        half = planar and not geometry.pooled_aligned and not geometry.transposed
+        tiles = [(4, 1, 16), (2, 1, 16)] if row_bytes < 8 else [(1, 1, 8 if half else 16)]
+    elif len(pooled) == 1:
+        long = halo > 5 and geometry.reduction.kind != "unpool"
+        tiles = [(1, 1, 16)] if planar else [(1, 8, 8), (1, 4, 8)] if long else [(1, 4, 16), (1, 4, 8), (1, 2, 8)]
     elif planar:
-        shapes = [(1, 1)] if geometry.vector >= 4 else [(2, 4 // geometry.vector), (1, 1)]
+        tiles = [(4, 1, 16), (4, 1, 8), (2, 1, 16), (2, 1, 8)]
     else:
-        shapes = [(1, 8), (1, 4), (1, 2), (1, 1)][(0 if pooled[0].kernel > 5 else 1) :]
-    budget = MAX_VALUES // 2 if geometry.sources + geometry.targets > 2 else MAX_VALUES * 3 // 4
-    for (rows, cols), size in itertools.product(shapes, (16, 8)):
-        choice = config(ROWS=rows, COLS=cols, BYTES=size, TRANSPOSE=0)
+        tiles = [(4, 2, 16)] * (not compares) + [(4, 4, 4)] * (halo > 3) + [(4, 2, 8), (2, 2, 8), (2, 1, 8)]
+    for rows, cols, size in (*tiles, (1, 1, 16), (1, 1, 8)):
+        choice = config(ROWS=rows, COLS=cols, BYTES=size, TRANSPOSE=int(planar and size == 16 and row_bytes < 8))
         tile = geometry.tile(choice)
-        if geometry.values(tile) <= budget and geometry.compile_seconds(tile) <= 1.3:
+        if geometry.values(tile) <= MAX_VALUES * 3 // 4 and geometry.compile_seconds(tile) <= 1.5:
             break
     return choice
 

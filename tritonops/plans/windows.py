@@ -11,10 +11,10 @@ from tritonops.kernels.arithmetic import Reduction
 from tritonops.kernels.indexing import Rule
 from tritonops.kernels.winners import WinnersSpec, winners_kernel
 from tritonops.plans.axes import SAME, WHOLE, ceil_div, extents_of, merged, taps_of
-from tritonops.plans.gather import add_gather
+from tritonops.plans.gather import COPY, add_gather
 from tritonops.plans.reduce import add_reduce
 from tritonops.plans.stencil import add_stencil, fits_stencil
-from tritonops.runtime.buffers import Buffer, compute_dtype
+from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, compute_dtype
 from tritonops.runtime.launch import Divisor
 from tritonops.runtime.plan import Plan
 
@@ -55,16 +55,29 @@ def _add_spread(
     )
 
 
-def _passes(rules: Sequence[Rule], transposed: bool, carries_codes: bool) -> list[list[int]]:
+def _passes(rules: Sequence[Rule], transposed: bool, compares: bool) -> list[list[int]]:
     """The axes that each launch pools, outermost first."""
     axes = [axis for axis, rule in enumerate(rules) if rule != SAME]
-    # With codes, a cube of overlapping taps is bound by instructions, and takes 10 s to compile.
-    too_deep = carries_codes and sum(rule.kernel > rule.stride for rule in rules) == 3
+    # A maximum over a cube of overlapping taps is bound by instructions, and takes 10 s to compile.
+    too_deep = compares and sum(rule.kernel > rule.stride for rule in rules) == 3
     if fits_stencil(rules, transposed) and not too_deep:
         return [axes]
     if len(axes) == 3 and fits_stencil(rules[axes[1] :], transposed):
         return [axes[:1], axes[1:]]
     return [[axis] for axis in axes]
+
+
+def _repeats_by_gather(rules: Sequence[Rule], source: Buffer, target: Buffer) -> bool:
+    """An upscale. The stencil wins only where it doubles aligned rows of narrow elements; elsewhere
+    its stores would leave sectors half written."""
+    axes = zip(rules, source.shape, target.shape, strict=True)
+    if not all(
+        rule == SAME or (rule == Rule("window", rule.stride, rule.stride) and size <= length * rule.stride)
+        for rule, length, size in axes
+    ):
+        return False
+    narrow_rows = target.dtype.itemsize < 4 and target.vector * target.dtype.itemsize == VECTOR_BYTES
+    return not (narrow_rows and rules[-1].stride == 2 and all(rule.stride <= 2 for rule in rules))
 
 
 def add_windows(
@@ -78,10 +91,14 @@ def add_windows(
     scale: float | None = None,
 ) -> None:
     rules, (source, target, codes) = merged(rules, (source, target, codes))
+    if reduction == COPY and transposed and _repeats_by_gather(rules, source, target):
+        repeats = [rule if rule == SAME else Rule("repeat", stride=rule.stride) for rule in rules]
+        add_gather(plan, repeats, [None] * len(rules), (source, None, target, None))
+        return
     unpooled, pooled = (target.shape, source.shape) if transposed else (source.shape, target.shape)
     taps = [taps_of(*axis) for axis in zip(rules, unpooled, pooled, strict=True)]
     axes = [axis for axis, rule in enumerate(rules) if rule != SAME]
-    passes = _passes(rules, transposed, codes is not None)
+    passes = _passes(rules, transposed, reduction.kind in ("max", "unpool"))
     # Row-major ties need a maximum to start with the innermost axis. A sum meets its large tensor
     # along the outermost, where whole rows move as vectors.
     if reduction.kind == "max" or (reduction.kind != "unpool" and transposed):

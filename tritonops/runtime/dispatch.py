@@ -3,17 +3,15 @@
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from marshal import dumps
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _dispatch_keys, _is_any_autocast_enabled, is_grad_enabled  # type: ignore[attr-defined]
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tritonops.kernels.arithmetic import INTERPRETED
-from tritonops.runtime.op import PLAIN_TYPES, Op, cache, is_plain, is_traced, remember
+from tritonops.runtime.op import Op
+from tritonops.runtime.signatures import cache, is_plain, is_traced, remember, signature
 
 _INTERPRETED = bool(INTERPRETED)
 
@@ -131,29 +129,7 @@ def dispatch(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[A
         return perform(resolve(operator, tensors, arguments), *tensors)
     if is_traced():
         return perform_watched(operator.name, resolve(operator, tensors, arguments), tensors)
-    try:
-        # marshal is quick, takes lists, and tells 2 from 2.0 and True.
-        key: Any = (
-            operator,
-            dumps(arguments, 2),
-            is_grad_enabled(),
-            _is_any_autocast_enabled(),
-            forward_ad._current_level,
-        )
-        for t in tensors:
-            if type(t) not in PLAIN_TYPES:
-                raise ValueError
-            key += (
-                _dispatch_keys(t).raw_repr(),
-                t.shape,
-                t.stride(),
-                t.dtype,
-                t.get_device(),
-                t.requires_grad,
-                t.data_ptr() & 15,
-            )
-    except (ValueError, RuntimeError):  # an argument or a tensor that has no key
-        key = None
+    key = signature(operator, arguments, tensors)
     if (run := cache.get(key)) is None:
         run = _prepare(key, operator, tensors, arguments)
     return run(*tensors)[0]
@@ -171,7 +147,7 @@ def _prepare(
     else:
         run = functools.partial(_perform_as_sequence, call)
     # Calls that go to torch hold the caller's own lists, which may change.
-    return run if key is None or call.route == "torch" else remember(key, run)  # type: ignore[no-any-return]
+    return run if call.route == "torch" else remember(key, run)  # type: ignore[no-any-return]
 
 
 def _perform_as_sequence(call: Call, *tensors: Tensor) -> tuple[Any]:

@@ -91,10 +91,12 @@ class Plan:
         index, allocations, zeroed = device.index, self._allocations, self._zeroed
         steps = [step.bind(index) for step in self.steps]
         outputs = slice(len(self.inputs), len(self.inputs) + len(self.outputs))
-        on_gpu = not INTERPRETED
+        on_gpu, address = not INTERPRETED, Tensor.data_ptr
+        if on_gpu:  # a CPU build of torch has neither
+            current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
         def run(*inputs: Tensor) -> list[Tensor]:
-            if on_gpu and torch._C._cuda_getDevice() != index:
+            if on_gpu and current_device() != index:
                 with torch.cuda.device(index):
                     return run(*inputs)
             tensors = [*inputs]
@@ -103,7 +105,7 @@ class Plan:
             for slot in zeroed:
                 tensors[slot].zero_()
             if on_gpu:
-                stream, addresses = torch._C._cuda_getCurrentRawStream(index), [*map(Tensor.data_ptr, tensors), None]
+                stream, addresses = current_stream(index), [*map(address, tensors), None]
             else:
                 stream, addresses = 0, tensors  # type: ignore[assignment]
             for step in steps:

@@ -1,0 +1,77 @@
+"""The autograd node of every primitive."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from tritonops.runtime.signatures import is_plain, is_traced
+
+
+@dataclass
+class Site:
+    """What the calls of one signature share."""
+
+    op: Any
+    run: Callable[..., Sequence[Tensor]]
+    attrs: Any
+    input_shape: Sequence[int]
+
+    @functools.cached_property
+    def adjoint(self) -> Any:
+        return self.op.adjoint(self.attrs, tuple(self.input_shape[len(self.input_shape) - len(self.attrs.size) :]))
+
+
+def _keep_result(ctx: Any, result: Tensor) -> Tensor:
+    """A result to save that a later in-place op may overwrite, as it may after torch's own op."""
+    if is_traced() or not is_plain(result):
+        ctx.witness = None
+        return result.clone()  # a compiler drops the copy
+    ctx.witness, ctx.version = result.detach(), result._version
+    ctx.witness.data = result.new_empty(0)  # keeps the version counter, and not the memory
+    return result.data
+
+
+class Node(_SingleLevelFunction):
+    """The autograd node of any Op. This base class's `apply` is the bare C++ one."""
+
+    @staticmethod
+    def forward(ctx: Any, site: Site, *tensors: Tensor) -> tuple[Tensor, ...]:
+        op, outputs = site.op, tuple(site.run(*tensors))
+        ctx.site = site
+        saved = op.save(site.attrs, tensors, outputs)
+        if op.reuses_result:
+            saved = (*saved, _keep_result(ctx, outputs[0]))
+        if saved:
+            ctx.save_for_backward(*saved)
+            if forward_ad._current_level >= 0:
+                ctx.save_for_forward(*saved)
+        ctx.set_materialize_grads(False)
+        if op.outputs > op.differentiable:
+            ctx.mark_non_differentiable(*outputs[op.differentiable :])
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        op = ctx.site.op
+        if grads[0] is None and grads[-1] is None:
+            return (None,) * (1 + len(op.inputs))
+        saved = ctx.saved_tensors
+        if op.reuses_result and ctx.witness is not None and ctx.witness._version != ctx.version:
+            saved = (*saved[:-1], None)
+        return None, *op.backward(ctx, saved, *grads[: op.differentiable])
+
+    @staticmethod
+    def jvp(ctx: Any, _site: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        op = ctx.site.op
+        # An outer jvp must see this one, while this level's tangents must not feed themselves.
+        nested = torch._C._are_functorch_transforms_active()
+        with forward_ad._set_fwd_grad_enabled(True) if nested else contextlib.nullcontext():
+            saved = [forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors]
+            return *op.jvp(ctx, saved, *tangents), *(None,) * (op.outputs - op.differentiable)

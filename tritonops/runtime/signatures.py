@@ -1,0 +1,70 @@
+"""The cache of everything that is decided once per signature, and the tests that guard it."""
+
+from collections.abc import Sequence
+from marshal import dumps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import (  # type: ignore[attr-defined]
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    is_grad_enabled,
+)
+from torch.autograd import forward_ad
+
+from tritonops.runtime import tables
+
+CACHE_SIZE = 4096
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+cache: dict[Any, Any] = {}
+
+
+def signature(owner: object, arguments: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
+    """All that a call's plan depends on, or None if a tensor is not plain or an argument is exotic."""
+    try:
+        # marshal is quick, takes lists, tells 2 from 2.0 and 0.0 from -0.0, and finds a NaN again.
+        key = (owner, dumps(arguments, 2), is_grad_enabled(), _is_any_autocast_enabled(), forward_ad._current_level)
+        for t in tensors:
+            if type(t) not in PLAIN_TYPES or t.is_neg() or not (address := t.data_ptr()):
+                return None
+            key += (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, address & 15)  # type: ignore[assignment]
+    except (ValueError, RuntimeError):
+        return None
+    return key
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's values are simply its memory."""
+    return signature(None, (), (tensor,)) is not None
+
+
+def remember(key: Any, value: Any) -> Any:
+    if key is not None:
+        if len(cache) >= CACHE_SIZE:
+            cache.clear()  # atomic, unlike an eviction, and plans are cheap to make again
+        cache[key] = value
+    return value
+
+
+def forget_tuning() -> None:
+    """Has the next calls read the tuning tables again."""
+    tables.tuned_for.cache_clear()
+    cache.clear()
+
+
+def is_traced() -> bool:
+    """Whether a tracer, a dispatch mode or a torch.func transform has to see our ops."""
+    return _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _is_tracing()  # type: ignore[return-value]
+
+
+def surely(past_limit: bool) -> bool:
+    """A test against a limit, which puts no bound on a symbolic size. Plans test again."""
+    if not torch.compiler.is_compiling():
+        return past_limit
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(past_limit)
