@@ -9,7 +9,6 @@ import copy
 import itertools
 import multiprocessing
 import re
-import statistics
 import time
 import warnings
 from collections.abc import Callable
@@ -108,8 +107,9 @@ def prepare(case: Case, gpu_turn: Any) -> None:
 
 def measure(case: Case) -> dict[str, Any]:
     steps, times, peaks = _steps.pop(case), ([], []), [0.0, 0.0]
-    burst, deadline = 4 if "fpn" in case.model else 2, time.perf_counter() + 0.8
-    while len(times[0]) < 4 or time.perf_counter() < deadline:
+    # Long bursts let the host run ahead of the GPU, as it does in a training loop.
+    burst, deadline = 4 if case.batch == 1 else 8, time.perf_counter() + 1
+    while len(times[0]) < (5 if case.batch == 1 else 2) or time.perf_counter() < deadline:
         for side, step in enumerate(steps):  # in turns, so that drift hits both alike
             torch.cuda.reset_peak_memory_stats()
             held, start = torch.cuda.memory_allocated(), time.perf_counter()
@@ -120,7 +120,7 @@ def measure(case: Case) -> dict[str, Any]:
             peaks[side] = (torch.cuda.max_memory_allocated() - held) / 1e6
     del steps, step
     torch.cuda.empty_cache()
-    theirs, ours = (statistics.median(side[1:]) for side in times)
+    theirs, ours = map(min, times)
     figures = {
         "torch_ms": theirs,
         "ours_ms": ours,

@@ -37,9 +37,7 @@ def _tune(options: argparse.Namespace) -> int:
     )
     chosen = [trial for trial in trials if trial.verdict == "chosen"]
     faster = sum(not trial.default for trial in chosen)
-    print(
-        f"Tuned {len(chosen)} new shape classes, and {faster} got a faster config. Table: {options.table or user_table()}"
-    )
+    print(f"Tuned {len(chosen)} shape classes; {faster} got a faster config. Table: {options.table or user_table()}")
     if options.out and trials:
         report.write_csv(pd.DataFrame(trials), options.out / "trials.csv")
         report.plot_landscape(pd.DataFrame(trials), options.out, timing.stamp())

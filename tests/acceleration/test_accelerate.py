@@ -79,7 +79,7 @@ def test_outputs_and_gradients_match(twins, layout):
     plain, fast = twins
     x = images(layout=layout)
     assert_same_training(plain.cpu(), lambda x: fast(x.to(DEVICE)), x.cpu(), fast)
-    assert len(launched) == 11  # the image needs no gradient
+    assert len(launched) - launched.count("restage_kernel") == 11  # the image needs no gradient
 
 
 def test_training_follows_the_same_curve(twins):
@@ -227,15 +227,15 @@ def test_a_graph_break_and_a_compiled_part(twins, monkeypatch):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(twins, strict):
-    batch = {"x": {0: torch.export.Dim("batch")}}
+    batch = {"x": {0: torch.export.Dim("batch", max=1000)}}
     exported = torch.export.export(twins[1], (images(),), dynamic_shapes=batch, strict=strict).module()
     assert_same_training(twins[0], exported, images(3))
-    assert len(launched) == 11
+    assert len(launched) == 11 - strict  # Dynamo does not show F.pad to a mode
 
 
 def test_torch_func(twins):
     x = images()
-    gradients = [torch.vmap(torch.func.grad(lambda x, m=model.eval(): m(x[None]).square().sum()))(x) for model in twins]
+    gradients = [torch.vmap(torch.func.grad(lambda x, m=m: m.eval()(x[None]).square().sum()))(x) for m in twins]
     assert_near(gradients[1], gradients[0])
     assert launched
 

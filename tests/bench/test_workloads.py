@@ -6,7 +6,8 @@ from tritonops.bench import report
 from tritonops.bench.workloads import WorkloadError, read_rows
 from tritonops.cli import main
 
-LINE = '{"name": "=stem $1", "op": "max_pool2d", "shape": [2, 8, 16, 16], "args": {"kernel_size": 2}, "variants": ["bf16-nhwc"]}'
+LINE = '{"name": "=stem $1", "op": "max_pool2d", "shape": [2, 8, 16, 16], '
+LINE += '"args": {"kernel_size": 2}, "variants": ["bf16-nhwc"]}'
 
 
 @pytest.fixture

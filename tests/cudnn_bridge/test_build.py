@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from tests.harness import python, start_python
+from tests.harness import DEVICE, python, start_python
 from tritonops.cudnn_bridge import build
 from tritonops.cudnn_bridge.calls import int_array
 
@@ -82,6 +82,6 @@ def test_only_we_can_write_the_folder(home):
 
 def test_an_unwritable_home(tmp_path):
     (tmp_path / "file").touch()  # root can write anywhere, except beneath a file
-    code = f"{LOAD}\nimport torch, tritonops\nprint(tritonops.upscale(torch.ones(1, 1, device='cuda' if torch.cuda.is_available() else 'cpu')).sum().item())"
+    code = f"{LOAD}\nimport torch, tritonops\nprint(tritonops.upscale(torch.ones(1, 1).to('{DEVICE}')).sum().item())"
     unwritable = tmp_path / "file/home"
     assert "4.0" in python(code, HOME=unwritable, TRITONOPS_HOME=unwritable, TRITON_CACHE_DIR=unwritable)

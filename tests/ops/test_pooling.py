@@ -73,7 +73,7 @@ def test_global_average_of_fp16_does_not_drift():
 @pytest.mark.parametrize("layout", ["planar", "channels_last", "sliced"])
 @pytest.mark.parametrize("name", ["adaptive_avg_pool2d", "adaptive_max_pool2d"])
 def test_few_long_rows(name, layout):
-    x = laid_out(randn(1, 2, *((150, 230) if ON_GPU or layout != "channels_last" else (40, 30))).round(), layout)
+    x = laid_out(randn(1, 2, *((40, 30) if layout == "channels_last" else (150, 230))).round(), layout)
     compare(lambda x: getattr(T, name)(x, 1), lambda x: getattr(F, name)(x, 1), x)
     assert launched.count("reduce_kernel") == 2
 

@@ -6,14 +6,15 @@ import torch
 
 import tritonops as T
 from tests.harness import DEVICE, randn
-from tritonops.plans import gather, lrn, reduce, sampler_tiles, stencil
+from tests.kernels.test_configs import CALLS
 from tritonops.runtime import op, tables
 from tritonops.runtime.buffers import buffers_of
 from tritonops.runtime.recording import Recorder
 
 GPU = op.gpu_name(torch.device(DEVICE))
 # As the first release wrote it. Every later one must read it.
-FORMAT_1 = '{"format": 1, "gpus": {"%s": {"gather": {"copy constant bytes=4,4 flat=4": {"BYTES": 4, "VECTORS": 8, "num_warps": 4}}}}}'
+FORMAT_1 = """{"format": 1, "gpus": {"%s": {"gather": {
+    "copy constant bytes=4,4 flat=4": {"BYTES": 4, "VECTORS": 8, "num_warps": 4}}}}}"""
 
 
 def chosen_for_a_pad():
@@ -54,15 +55,7 @@ def test_writers_at_once_lose_nothing(table):
 
 
 def test_every_shipped_entry_is_a_listed_config():
-    lists = {
-        "stencil": stencil,
-        "reduce": reduce,
-        "gather": gather,
-        "lrn": lrn,
-        "lrn_repair": lrn,
-        "sampler": sampler_tiles,
-    }
     entries = tables.entries(tables.read(tables.SHIPPED), "NVIDIA H100 80GB HBM3")
     assert entries
     for (kernel, _), entry in entries.items():
-        assert entry in map(tables.entry_of, lists[kernel].CONFIGS)
+        assert entry in map(tables.entry_of, CALLS[kernel.removesuffix("_repair")][0].CONFIGS)

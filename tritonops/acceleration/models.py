@@ -12,6 +12,9 @@ from tritonops.acceleration.routing import ROUTES
 from tritonops.acceleration.scope import run_in_scope, run_watched, swaps
 
 Model = TypeVar("Model", bound=nn.Module)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # they have no forward
+_LAYERS = {name for name in vars(tritonops.nn) if name in nn.modules.__all__}
+_NAMES = frozenset(name for name, _ in ROUTES.values())
 
 
 def _forward(module: nn.Module, run: Callable[..., Any], earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,15 +48,12 @@ def _holds_function(module: nn.Module) -> bool:
     return any(inspect.isroutine(value) and value in ROUTES for value in held)
 
 
-def _may_call_us(module: nn.Module) -> bool:
-    """torch's other layers run inside their parent's scope, and are spared the wrapper."""
-    kind = type(module)
-    return (
-        not kind.__module__.startswith("torch.")
-        or kind is nn.Sequential
-        or hasattr(tritonops.nn, kind.__name__)
-        and kind is not nn.Module
-    )
+def _names_our_functions(kind: type) -> bool:
+    if any(base.__name__ in _LAYERS for base in kind.__mro__):
+        return True
+    own = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
+    methods = (method for base in own for method in vars(base).values() if inspect.isfunction(method))
+    return any(not _NAMES.isdisjoint(method.__code__.co_names) for method in methods)
 
 
 def _check(model: object) -> None:
@@ -66,9 +66,15 @@ def accelerate(model: Model) -> Model:
     _check(model)
     swaps.forget()
     root = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    # A scope covers all that runs inside it. The others serve a part that is called on its own, and
+    # are few because each costs every call of its module about a microsecond.
+    parts = {child for child in root.children() if list(child.children()) and not isinstance(child, _CONTAINERS)}
     for module in root.modules():
-        if (module is root or _may_call_us(module)) and not _is_accelerated(module):
-            _install(module, run_watched if _holds_function(module) else run_in_scope, vars(module).get("forward"))
+        holds = _holds_function(module)
+        wanted = holds or module is root or module in parts or _names_our_functions(type(module))
+        if wanted and not _is_accelerated(module) and not hasattr(module, "_orig_mod"):
+            _install(module, run_watched if holds else run_in_scope, vars(module).get("forward"))
+        parts |= {module._orig_mod} if hasattr(module, "_orig_mod") else set()
     return model
 
 

@@ -22,7 +22,6 @@ from tritonops.runtime.dispatch import (
     perform_watched,
     resolve,
 )
-from tritonops.runtime.signatures import PLAIN_TYPES, is_traced
 
 
 def _grid_sample(
@@ -40,7 +39,6 @@ ROUTES: dict[Any, tuple[str, Callable[..., Any]]] = {
     getattr(F, name): (name, getattr(functional, name)) for name in functional.__all__ if hasattr(F, name)
 }
 ROUTES[F.grid_sample] = ("grid_sample", _grid_sample)
-ROUTES[torch._C._nn.pad] = ROUTES[F.pad]  # Dynamo shows a mode this one
 for _name, _ours in list(ROUTES.values()):
     if "max_pool" in _name:
         ROUTES[getattr(F, f"{_name}_with_indices")] = (_name, _with_indices(_ours, 2 if "adaptive" in _name else 6))
@@ -57,7 +55,7 @@ def _why_torch(x: Any) -> str | None:
         return f"a {x.device.type} tensor"
     if exports_onnx():
         return "ONNX export"
-    if x.is_nested or (hasattr(type(x), "__tensor_flatten__") and type(x) not in PLAIN_TYPES):
+    if x.is_nested or hasattr(type(x), "__tensor_flatten__"):
         return "a tensor subclass with its own kernels"
     return None
 
@@ -65,7 +63,7 @@ def _why_torch(x: Any) -> str | None:
 def route(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, ours = ROUTES[theirs]
     x = _first_tensor(args, kwargs)
-    reason = None if type(x) is Tensor and x.is_cuda and not is_traced() else _why_torch(x)
+    reason = _why_torch(x)
     if reason is None:
         try:
             return ours(*args, **kwargs)

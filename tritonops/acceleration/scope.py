@@ -13,10 +13,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-import torch.utils.checkpoint
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils import checkpoint
 
 from tritonops.acceleration.routing import ROUTES, route, route_compiled
+from tritonops.ops.arguments import ArgumentError
 from tritonops.runtime.signatures import is_traced
 
 
@@ -43,32 +46,42 @@ def _route_once(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
 
 
 def _router(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    ours = ROUTES[theirs][1]
+
     def router(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # compiled modules bring their own mode
+        if is_dynamo_compiling() or not _thread.routes:  # compiled modules bring their own mode
             return theirs(*args, **kwargs)
+        if args and type(args[0]) is Tensor and args[0].is_cuda and not is_traced():
+            try:  # the common case, in as few frames as can be
+                return ours(*args, **kwargs)
+            except ArgumentError:
+                pass
         return _route_once(theirs, args, kwargs)
 
     router.__name__ = theirs.__name__
     return router
 
 
-_checkpoint = torch.utils.checkpoint.checkpoint
+def _scoped_again(make: Callable[..., Any]) -> Callable[..., Any]:
+    """For checkpointing, whose recomputation comes after the forward and must take the same route."""
+
+    def stand_in(recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return make(functools.partial(run_in_scope, recompute) if _thread.routes else recompute, *args, **kwargs)
+
+    return stand_in
 
 
-def _checkpoint_in_scope(function: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """The recomputation runs after the forward has ended, and must take the same route."""
-    if torch.compiler.is_dynamo_compiling() or not _thread.routes:
-        return _checkpoint(function, *args, **kwargs)
-    if function is None:  # used as a decorator
-        return lambda function: _checkpoint(**kwargs)(functools.partial(run_in_scope, function))
-    return _checkpoint(functools.partial(run_in_scope, function), *args, **kwargs)
+class _ReentrantCheckpoint(checkpoint.CheckpointFunction):
+    apply = staticmethod(_scoped_again(checkpoint.CheckpointFunction.apply))
 
 
 class _Swaps:
     """Every global name that holds one of torch's functions, `from ... import` copies included."""
 
     def __init__(self) -> None:
-        self._stand_ins = {id(theirs): _router(theirs) for theirs in ROUTES} | {id(_checkpoint): _checkpoint_in_scope}
+        self._stand_ins = {id(theirs): _router(theirs) for theirs in ROUTES}
+        self._stand_ins[id(checkpoint._CheckpointFrame)] = _scoped_again(checkpoint._CheckpointFrame)
+        self._stand_ins[id(checkpoint.CheckpointFunction)] = _ReentrantCheckpoint
         self._places: dict[str, list[tuple[dict[str, Any], str, Any, Any]]] = {}
         self._all: list[tuple[dict[str, Any], str, Any, Any]] = []
         self._modules_seen = self._threads = 0
@@ -82,7 +95,7 @@ class _Swaps:
     def _scan(self) -> None:
         self._modules_seen = len(sys.modules)
         for name, module in list(sys.modules.items()):
-            is_library = name.partition(".")[0] in ("torch", "tritonops") and module not in (F, torch.utils.checkpoint)
+            is_library = name.partition(".")[0] in ("torch", "tritonops") and module not in (F, checkpoint)
             if name not in self._places and not is_library and isinstance(module, type(sys)):
                 names = object.__getattribute__(module, "__dict__")  # a lazy module stays unloaded
                 found = [(key, value) for key, value in list(names.items()) if id(value) in self._stand_ins]
@@ -125,15 +138,11 @@ class _Mode(TorchFunctionMode):
         kwargs = kwargs or {}
         if func not in ROUTES:
             return func(*args, **kwargs)
-        return (
-            route_compiled(func, args, kwargs)
-            if torch.compiler.is_dynamo_compiling()
-            else _route_once(func, args, kwargs)
-        )
+        return route_compiled(func, args, kwargs) if is_dynamo_compiling() else _route_once(func, args, kwargs)
 
 
 def run_in_scope(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         if any(isinstance(mode, _Mode) for mode in _get_current_function_mode_stack()):
             return function(*args, **kwargs)
         with _Mode():

@@ -25,7 +25,7 @@ def eager(row: Row) -> Callable[..., Any]:
         arguments.pop("backend", None)
         return lambda x: theirs(x, **arguments)
     if row.op == "grid_sample":
-        options = {"mode": "bilinear", "padding_mode": "zeros", "align_corners": False} | row.arguments
+        options: dict[str, Any] = {"mode": "bilinear", "padding_mode": "zeros", "align_corners": False} | row.arguments
         return lambda x, grid: plain.grid_sample(x, grid, **options)
     # Our own functions go to torch on the meta device: borrow that route.
     calls: list[dispatch.Call] = []

@@ -60,7 +60,7 @@ class Row(NamedTuple):
             x = torch.randn(batch, *stored, channels, dtype=DTYPES[dtype], device=device).movedim(-1, 1)
         else:
             x = torch.randn(batch, channels, *stored, dtype=DTYPES[dtype], device=device)
-        inputs = [x[(..., *(slice(1, 1 + length) for length in size))] if sliced else x]
+        inputs = [x[(slice(None), slice(None), *(slice(1, 1 + length) for length in size))] if sliced else x]
         if self.op in SAMPLERS:
             inputs.append(_coordinates(self, batch, size, device).to(torch.promote_types(x.dtype, torch.float32)))
         return [tensor.detach().requires_grad_(self.mode == "train") for tensor in inputs]

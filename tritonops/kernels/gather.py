@@ -21,7 +21,7 @@ class GatherSpec:
     vector: int
     rows: int  # that a vector can touch: 1 or 2, whose outer coordinates it shares, or 0 for any number
     rules: tuple[Rule, ...]
-    transposed: bool
+    ranged: bool  # an element has a range of sources, as in a transposed rule; or else just one
     counts: tuple[int, ...]  # per axis, sources to unroll; 0 loops at run time
     reduction: Reduction
     search_steps: int
@@ -55,7 +55,8 @@ def _only_source(index: tl.tensor, facts: tl.tuple, RULE: tl.constexpr) -> tl.tu
     if RULE.kind == "same":
         source = index
     elif RULE.kind == "repeat":
-        source = index // RULE.stride
+        source = index // (RULE.stride * RULE.kernel) * RULE.kernel + index % RULE.kernel
+        exists = source < facts[0]
     elif RULE.kind == "nearest" or RULE.kind == "nearest-exact":
         source = tl.minimum(_nearest_source(index, facts[1], RULE), facts[0] - 1)
     else:
@@ -91,7 +92,7 @@ def _reader_range(index: tl.tensor, facts: tl.tuple, RULE: tl.constexpr, STEPS: 
     if RULE.kind == "whole":
         first = tl.zeros([], index.dtype)
         end = first + 1
-    elif RULE.kind == "adaptive":
+    elif RULE.kind == "adaptive" or RULE.kind == "bins":  # forward and transposed are one formula
         first = divide(index * facts[0], facts[2])
         end = divide((index + 1) * facts[0] + facts[1] - 1, facts[2])
     elif RULE.kind == "window":
@@ -182,7 +183,7 @@ def _gather(
     else:
         RULE: tl.constexpr = SPEC.rules[AXIS]
         index = coords[AXIS]
-        if RULE.kind == "same" or not SPEC.transposed:
+        if RULE.kind == "same" or not SPEC.ranged:
             position, exists = _only_source(index, facts[AXIS], RULE)
             value, code = _gather_at(tensors, place, position, exists, coords, facts, AXIS, SPEC)
         elif RULE.kind == "reflect" or RULE.kind == "circular":
@@ -205,6 +206,8 @@ def _gather(
                     )
                     value, code = value + part, code | passed
                     done += 1
+            if RULE.kind == "bins":
+                value *= 1.0 / (end - first).to(value.dtype)
     return value, code
 
 
@@ -233,7 +236,8 @@ def gather_kernel(
         lane = tl.minimum(lane, count - 1)
         coords = unravel(lane, extents)
         column = coords[LAST] * SPEC.vector
-        if SPEC.rules[LAST].kind != "repeat" or SPEC.rules[LAST].stride % SPEC.vector != 0:
+        RULE: tl.constexpr = SPEC.rules[LAST]
+        if RULE.kind != "repeat" or RULE.kernel > 1 or RULE.stride % SPEC.vector != 0:
             column += along  # or else one load serves the whole vector
     elif SPEC.rows == 2:
         coords = unravel(tl.minimum(lane * SPEC.vector, count - 1), extents)

@@ -12,7 +12,8 @@ class Rule:
 
     kind: "same", a pooling rule ("window", "whole", "adaptive"), a padding mode ("constant",
     "reflect", "replicate", "circular") or a nearest mode ("nearest", "nearest-exact", "repeat").
-    The other fields describe a "window"; `counted` is the padding that an average divides by.
+    "bins" is an adaptive mean as a gather, and a "repeat" gives each `kernel` elements `stride` times.
+    Otherwise the fields describe a "window"; `counted` is the padding that an average divides by.
     """
 
     kind: str

@@ -120,7 +120,8 @@ def lrn_repair_kernel(
     later channel. Going backward the terms hold the gradient too, so it is scanned as well.
     """
     VECTOR: tl.constexpr = SPEC.target.step[2]
-    lane = tl.minimum(program_lanes(lanes, SPEC.block), lanes - 1)[:, None]
+    # From the far end, which cuDNN has just left in the cache.
+    lane = tl.maximum(lanes - 1 - program_lanes(lanes, SPEC.block), 0)[:, None]
     sample, pixel = unravel(lane, extents)
     peak = widen(tl.zeros((SPEC.block, VECTOR), x.dtype.element_ty))
     quietest = peak + float("inf")

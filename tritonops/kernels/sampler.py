@@ -24,8 +24,7 @@ class SamplerSpec:
     weights: tuple[Polynomials, ...]
     slopes: tuple[Polynomials, ...]  # their derivatives
     merge_down: bool
-    merge_across: bool
-    regroup: bool
+    merge_across: bool  # and regroup
 
 
 @triton.jit
@@ -221,14 +220,14 @@ def _scatter(
             if SPEC.merge_down and row + 1 < len(pixels) and tap % 4 >= 2:
                 offset = tl.where(offset == offsets[row + 1][tap - 2], -1, offset)
             kept += (offset,)
-        if SPEC.regroup:
+        if SPEC.merge_across:
             paired, paired_values = (), ()
             for tap in tl.static_range(0, len(values), 2):
                 paired += regroup(kept[tap], kept[tap + 1])
                 paired_values += regroup(values[tap], values[tap + 1])
             kept, values = paired, paired_values
         for tap in tl.static_range(len(values)):
-            offset = kept[tap] if SPEC.regroup else places[row][tap][0]  # whose alignment Triton knows
+            offset = kept[tap] if SPEC.merge_across else places[row][tap][0]  # whose alignment Triton knows
             add_tap(tensors[0], tensors[1], channel_offset, offset, values[tap], (kept[tap] >= 0) & real, tensors[2])
 
 

@@ -16,6 +16,7 @@ MAX_WINDOW = 2**28  # for a window's extent, a stride, a pad or a scale
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 ORDERED = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+MOVABLE = (*ORDERED, torch.uint16, torch.uint32, torch.uint64)
 
 
 class ArgumentError(ValueError, RuntimeError):

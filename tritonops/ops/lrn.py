@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -106,7 +106,7 @@ class CudnnLrn(Lrn):
 
 
 class LrnBackward(_OnChannels):
-    inputs: Any = ("input", "grad")
+    inputs: ClassVar[tuple[str, ...]] = ("input", "grad")
     differentiable = 0
 
     def build(self, plan: Plan, attrs: Norm) -> None:

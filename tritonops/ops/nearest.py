@@ -10,7 +10,7 @@ from torch import Tensor
 from tritonops.ops import plain
 from tritonops.ops.arguments import (
     MAX_ELEMENTS,
-    ORDERED,
+    MOVABLE,
     ArgumentError,
     UnsupportedError,
     check_addressable,
@@ -100,7 +100,7 @@ def _interpolate(
     last = keeps_channels_last(input, rank)
     if mode == "area":
         return summed(input, Windows(resized, last, mean=True))
-    check_dtype("input", input, ORDERED)
+    check_dtype("input", input, MOVABLE)
     return Call(nearest, Resize(resized, last, factors, mode))
 
 
@@ -118,7 +118,7 @@ def _blocks(input: Tensor, scale: Any, up: bool) -> Windows:
 
 
 def _upscale(input: Tensor, scale: Any) -> Call:
-    check_dtype("input", input, ORDERED)
+    check_dtype("input", input, MOVABLE)
     return Call(window_sum, _blocks(input, scale, True))
 
 
@@ -127,7 +127,7 @@ def _downscale(input: Tensor, scale: Any, mode: str) -> Call:
     blocks = _blocks(input, scale, False)
     if mode != "nearest":
         return summed(input, blocks._replace(mean=mode == "mean"))
-    check_dtype("input", input, ORDERED)
+    check_dtype("input", input, MOVABLE)
     return Call(window_sum, blocks._replace(kernel=(1, 1)))
 
 

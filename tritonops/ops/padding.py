@@ -113,7 +113,7 @@ def _pad(input: Tensor, pad: Any, mode: str, value: Any) -> Call:
     rank = len(before)
     if not 1 <= rank <= 3 or input.dim() - rank not in (1, 2):
         raise UnsupportedError(
-            f"mode {mode!r} pads 1 to 3 axes after 1 or 2 others; pad has {rank} pairs and input {input.dim()} dimensions"
+            f"mode {mode!r} pads 1 to 3 axes after 1 or 2 others; got {rank} pad pairs for a {input.dim()}-D input"
         )
     check_not_empty(input, rank + 1)
     for length, ahead, behind in zip(input.shape[input.dim() - rank :], before, after, strict=True):

@@ -72,9 +72,7 @@ def _spatial_transformer(
     rank = _rank_of(input)
     matrix, flat = (input.shape[0], rank, rank + 1), (input.shape[0], rank * (rank + 1))
     if tuple(theta.shape) != (flat if theta.dim() == 2 else matrix):
-        raise ArgumentError(
-            f"theta must have shape {matrix} or {flat} for an input of shape {tuple(input.shape)}, got {tuple(theta.shape)}"
-        )
+        raise ArgumentError(f"theta must have shape {matrix} or {flat} for this input, got {tuple(theta.shape)}")
     size = input.shape[2:] if size is None else integers("size", size, rank, most=MAX_ELEMENTS)
     attrs = _sampling(input, "theta", theta, size, mode, padding_mode, align_corners)
     if theta.dim() == 2:

@@ -19,7 +19,7 @@ COPY = Reduction("copy")
 # BYTES: of one store. VECTORS: stores per thread.
 CONFIGS = [
     config(warps, BYTES=size, VECTORS=vectors)
-    for size, vectors in ((16, 1), (16, 2), (16, 4), (8, 1), (8, 2), (8, 4), (4, 4), (4, 8))
+    for size, vectors in ((16, 1), (16, 2), (16, 4), (8, 1), (8, 2), (8, 4), (4, 2), (4, 4), (4, 8))
     for warps in (4, 8)
     if warps == 4 or size * vectors <= 16
 ]
@@ -31,7 +31,7 @@ def add_gather(
     facts: Sequence[Any],  # for each axis that is not SAME, what its rule reads at run time
     buffers: Sequence[Any],  # source, its codes, target, its codes
     reduction: Reduction = COPY,
-    counts: Sequence[int] | None = None,  # likewise, its sources; given for a transposed rule only
+    counts: Sequence[int] | None = None,  # likewise, its sources; not given where there is just one
     *,
     aligned_rows: bool = False,  # the last axis is shifted by whole vectors
     fill: int = 0,
@@ -63,7 +63,9 @@ def add_gather(
     )
     access = "vectors" if contiguous else "rows" if in_rows else "flat"
     shape_class = f"{reduction.kind}{'' if counts is None else '.T'} {kinds} {type_tag(*buffers)} {access}={widest}"
-    default = config(BYTES=16, VECTORS=1 if widest == full else 2)
+    default = config(BYTES=16, VECTORS=1 if widest == full and source_codes is None else 2)
+    if rules[-1].kind == "bins":  # narrow stores keep neighbouring lanes' loads close
+        default = config(BYTES=max(4, itemsize), VECTORS=2)
     choice = plan.choose("gather", shape_class, CONFIGS, default, lambda choice: choice.kwargs["BYTES"] >= itemsize)
     vector = vector_of(choice)
     block = 32 * choice.num_warps * choice.kwargs["VECTORS"]

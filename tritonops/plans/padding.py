@@ -36,11 +36,7 @@ def add_constant_pad(plan: Plan, source: Buffer, target: Buffer, before: Sequenc
         if rules[-1] != SAME:
             of = vector if aligned and axis == len(before) - 1 else 1
             facts.append((Multiple(length, of), Multiple(shift, of)))
-    fill = (
-        torch.full((), value, dtype=source.dtype, device="cpu").view(source.as_bits().dtype).item()
-        if value != 0 or str(value) == "-0.0"
-        else 0
-    )
+    fill = torch.full((), value, dtype=source.dtype, device="cpu").view(source.as_bits().dtype).item()
     add_gather(
         plan,
         rules,
@@ -55,14 +51,14 @@ def add_constant_pad(plan: Plan, source: Buffer, target: Buffer, before: Sequenc
 def add_cudnn_pad(plan: Plan, source: Buffer, target: Buffer, before: Sequence[int]) -> None:
     # As planar and of the lowest rank: channels-last is 2.7 times slower, and rank 5 is slower than 4.
     source, target, before = _joined(made_dense(plan, source), target, before)
+    axes = zip(source.shape, target.shape, before, strict=True)
+    overlap = [min(length, size - shift) + min(shift, 0) for length, size, shift in axes]
+    if min(overlap) <= 0:  # cuDNN refuses to crop an axis away
+        plan.zero(target)
+        return
     if source.shape == target.shape and any(before):
         # Between equal shapes cuDNN copies and ignores the pads, so crop first and then pad.
-        kept = plan.empty(
-            [length - abs(shift) for length, shift in zip(source.shape, before, strict=True)], source.dtype
-        )
-        if kept.numel == 0:
-            plan.zero(target)
-            return
+        kept = plan.empty(overlap, source.dtype)
         plan.steps.append(PadCall(source, kept, [min(shift, 0) for shift in before]))
         source, before = kept, [max(shift, 0) for shift in before]
     plan.steps.append(PadCall(source, target, before))

@@ -18,12 +18,31 @@ from tritonops.runtime.plan import Plan, config
 # TAPS: how many taps of a window a program reads at once. HELD: elements per thread.
 CONFIGS = [
     config(warps, TAPS=taps, HELD=held)
-    for taps in (1, 4, 8, 16, 64, 256, 512)
+    for taps in (1, 4, 16, 64, 256, 512)
     for held, warps in ((8, 4), (16, 4), (32, 4), (8, 8), (16, 8), (8, 16), (16, 16))
 ]
 
-_FEW_PROGRAMS = 256
+# CHUNK: a long row is reduced in pieces of this length, and then the pieces; 0 takes it whole.
+SPLIT_CONFIGS = [config(CHUNK=chunk) for chunk in (0, 32, 64, 256, 2048, 8192)]
+
 _LONGEST_SUM = 1 << 17  # past this, one thread's running sum would lose accuracy
+
+
+def _chunk(plan: Plan, buffers: Sequence[Any], length: int, innermost: bool, kind: str) -> int:
+    """Few rows cannot keep enough loads in flight unless they are split."""
+    if length < 1024:
+        return 0
+    rows = buffers[2].numel
+    split = length >= _LONGEST_SUM or (rows < 4096 and length >= 8192 if innermost else rows < 16384)
+    sizes = f"rows=4^{rows.bit_length() // 2} length=4^{length.bit_length() // 2}"
+    choice = plan.choose(
+        "reduce_split",
+        f"{kind} {'inner' if innermost else 'outer'} {type_tag(*buffers)} {sizes}",
+        SPLIT_CONFIGS,
+        config(CHUNK=(2048 if innermost else 64) * split),
+        lambda choice: 4 * choice.kwargs["CHUNK"] <= length and (choice.kwargs["CHUNK"] > 0 or length < _LONGEST_SUM),
+    )
+    return int(choice.kwargs["CHUNK"])
 
 
 def add_reduce(
@@ -41,10 +60,7 @@ def add_reduce(
     innermost = axis == len(rules) - 1
     longest = min(taps_of(rule, length, bins), length)
 
-    chunk = 8192 if innermost else 256
-    outputs_per_program = 1 if innermost else 128 // source.dtype.itemsize
-    if rule == WHOLE and length >= (4 * chunk if target.numel < _FEW_PROGRAMS * outputs_per_program else _LONGEST_SUM):
-        # Too few rows to fill the GPU: reduce chunks of each, and then the chunks.
+    if rule == WHOLE and (chunk := _chunk(plan, buffers, length, innermost, reduction.kind)):
         shape = (*source.shape[:axis], ceil_div(length, chunk), *source.shape[axis + 1 :])
         partial = plan.empty(shape, source.dtype if reduction.kind == "max" else compute_dtype(source.dtype))
         codes = target_codes and plan.empty(shape, target_codes.dtype)
@@ -69,7 +85,7 @@ def add_reduce(
         starts_aligned = rule == WHOLE or (
             rule.kind == "window" and rule == Rule("window", rule.kernel, rule.kernel) and rule.kernel % full == 0
         )
-        vector, width = 1, full if source.vector == full and starts_aligned else 1
+        vector, width = 1, full if source.vector == full and starts_aligned and longest >= 64 else 1
     else:
         vector = width = math.gcd(full, target.shape[-1])
     counts = [*target.shape[:-1], target.shape[-1] // vector]
@@ -78,16 +94,16 @@ def add_reduce(
     def block_of(choice: triton.Config) -> int:
         return int(32 * choice.num_warps * choice.kwargs["HELD"] // (choice.kwargs["TAPS"] * vector))
 
-    size_class = sum(longest > bound for bound in (16, 128, 2048))
+    size_class = sum(longest > bound for bound in (16, 256))
     few = not innermost and lanes < 1 << 15
     if innermost:
-        default = config(TAPS=(4, 16, 64, 256)[size_class], HELD=8)
+        default = config(TAPS=(4, 16, 256)[size_class], HELD=8)
     else:
-        default = config(TAPS=(4, 16, 64, 64)[size_class] if few else 1 if vector > 1 else 4, HELD=8)
+        default = config(TAPS=(4, 16, 64)[size_class] if few else 4, HELD=8 if few else max(8, 4 * vector))
     name = f"{reduction.kind} {rule.kind} {'inner' if innermost else 'outer'}{' few' * few}"
     choice = plan.choose(
         "reduce",
-        f"{name} {type_tag(*buffers)} vector={width} length={('tiny', 'short', 'medium', 'long')[size_class]}",
+        f"{name} {type_tag(*buffers)} vector={width} length={('tiny', 'short', 'long')[size_class]}",
         CONFIGS,
         default,
         lambda choice: block_of(choice) >= 1 and longest / 200 <= choice.kwargs["TAPS"] < 2 * longest,

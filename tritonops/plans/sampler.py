@@ -131,7 +131,7 @@ class _Sampling:
         weights, slopes = (
             tuple(_derivative(_WEIGHTS[attrs.mode], order + extra) for order in attrs.orders) for extra in (0, 1)
         )
-        merging = sizes["MERGE"] > 0, sizes["MERGE"] in (1, 2) and not self.across, sizes["MERGE"] > 1
+        merging = bool(sizes["MERGE"]), bool(sizes["MERGE"]) and not self.across
         self.spec = SamplerSpec(
             where, attrs.mode, attrs.padding, sizes["CHANNELS"], attrs.orders, weights, slopes, *merging
         )
@@ -188,7 +188,7 @@ def add_sample_backward(
     sums = peaks = precision = None
     if x_grad is not None:
         # Lanes along pixels need planar sums to share sectors.
-        last = sampling.staged or (attrs.channels_last and not sampling.spec.regroup)
+        last = sampling.staged or (attrs.channels_last and not sampling.spec.merge_across)
         dtype = torch.int64 if deterministic else compute_dtype(x.dtype)
         sums = plan.zero(
             x_grad if dtype == x.dtype and last == attrs.channels_last else plan.empty(x.shape, dtype, last)

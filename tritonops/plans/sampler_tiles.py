@@ -10,23 +10,12 @@ from tritonops.runtime.buffers import Buffer
 from tritonops.runtime.plan import Plan, config
 
 # A lane owns ROWS pixels down a column, and takes CHANNELS at a time. With MERGE, taps that meet
-# are added up before the atomics: 1 merges them, 2 also regroups them, 3 regroups and merges down.
-_LANE_TILES = [
-    (1, 1, 4),
-    (1, 4, 4),
-    (2, 1, 4),
-    (2, 2, 4),
-    (2, 4, 4),
-    (4, 1, 4),
-    (4, 2, 4),
-    (4, 4, 2),
-    (8, 1, 4),
-    (8, 2, 4),
-]
+# are added up before the atomics.
+_LANE_TILES = [(1, 1, 4), (1, 4, 4), (2, 1, 4), (2, 2, 4), (2, 4, 4), (4, 1, 4), (4, 2, 4), (4, 4, 2), (8, 2, 4)]
 CONFIGS = [
     config(warps, CHANNELS=channels, ROWS=rows, MERGE=merge)
     for channels, rows, warps in _LANE_TILES
-    for merge in (0, 1, 2, 3)
+    for merge in (0, 1)
 ]
 # With PIXELS, threads lie across the channels of a channels-last input, and a program has so many lanes.
 CONFIGS += [
@@ -57,11 +46,16 @@ def choose_tile(plan: Plan, x: Buffer, layout: str, name: str, attrs: Any, taps:
         )
         return all(needs)
 
-    rows = 2 if tall and taps <= (4 if by_channel else 8) else 1
+    rows = 2 if tall and layout != "staged" and taps <= (4 if by_channel else 8) else 1
     if by_channel:
         width = min(covering, 32)
-        default = config(CHANNELS=width, PIXELS=512 // width, ROWS=rows, MERGE=int(merges and rows > 1))
+        default = config(
+            CHANNELS=width,
+            PIXELS=(1024 if rows == 1 and taps <= 4 and name == "forward" else 512) // width,
+            ROWS=rows,
+            MERGE=int(merges and rows > 1),
+        )
     else:
-        default = config(CHANNELS=min(covering, 4), ROWS=rows, MERGE=2 * merges)
+        default = config(CHANNELS=min(covering, 4), ROWS=rows, MERGE=int(merges))
     kind = f"{name} {attrs.source} {attrs.mode} {len(attrs.size)}d {layout}"
     return plan.choose("sampler", f"{kind} {type_tag(x)} channels={covering}{' tall' * tall}", CONFIGS, default, fits)

@@ -117,7 +117,7 @@ def _rule_of_thumb(geometry: _Geometry) -> triton.Config:
         ]
         tiles = [(2, 4, 16), (1, 4, 16)] if len(pooled) == 1 and halo > 5 else tiles
     elif halo < 2:
-        half = planar and not geometry.pooled_aligned and not geometry.transposed
+        half = not geometry.transposed and (not geometry.pooled_aligned if planar else halo > 1)
         tiles = [(4, 1, 16), (2, 1, 16)] if row_bytes < 8 else [(1, 1, 8 if half else 16)]
     elif len(pooled) == 1:
         long = halo > 5 and geometry.reduction.kind != "unpool"

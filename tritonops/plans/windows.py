@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -11,14 +10,12 @@ from tritonops.kernels.arithmetic import Reduction
 from tritonops.kernels.indexing import Rule
 from tritonops.kernels.winners import WinnersSpec, winners_kernel
 from tritonops.plans.axes import SAME, WHOLE, ceil_div, extents_of, merged, taps_of
-from tritonops.plans.gather import COPY, add_gather
 from tritonops.plans.reduce import add_reduce
 from tritonops.plans.stencil import add_stencil, fits_stencil
-from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, compute_dtype
+from tritonops.plans.window_gathers import add_repeat, add_small_bins, add_spread
+from tritonops.runtime.buffers import Buffer, compute_dtype
 from tritonops.runtime.launch import Divisor
 from tritonops.runtime.plan import Plan
-
-_MAX_UNROLLED_SOURCES = 3
 
 
 def fill_for(reduction: Reduction, dtype: torch.dtype) -> float:
@@ -26,33 +23,6 @@ def fill_for(reduction: Reduction, dtype: torch.dtype) -> float:
     if reduction.kind == "max":
         return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
     return math.inf if (reduction.power or 0) < 0 else 0
-
-
-def _add_spread(
-    plan: Plan, rules: Sequence[Rule], buffers: Sequence[Any], reduction: Reduction, **options: Any
-) -> None:
-    """The transpose of pooling along one axis: each element reads the windows that hold it."""
-    axis = next(axis for axis, rule in enumerate(rules) if rule != SAME)
-    rule, bins, length = rules[axis], buffers[0].shape[axis], buffers[2].shape[axis]
-    facts: tuple[Any, ...] = (bins, length, None, None)
-    reach = 0
-    if rule.kind == "adaptive":
-        facts, reach = (bins, length, Divisor(length), Divisor(bins)), (length + 1) * (bins + 1)
-        count = 2 if bins <= length else 0
-    else:
-        count = ceil_div(rule.dilation * (rule.kernel - 1) + 1, rule.stride)
-    if reduction.kind == "unpool":
-        reach = max(reach, taps_of(rule, length, bins) * (options["radix"] or 1))
-    add_gather(
-        plan,
-        rules,
-        [facts],
-        buffers,
-        reduction,
-        [count if count <= _MAX_UNROLLED_SOURCES else 0],
-        reach=reach,
-        **options,
-    )
 
 
 def _passes(rules: Sequence[Rule], transposed: bool, compares: bool) -> list[list[int]]:
@@ -67,19 +37,6 @@ def _passes(rules: Sequence[Rule], transposed: bool, compares: bool) -> list[lis
     return [[axis] for axis in axes]
 
 
-def _repeats_by_gather(rules: Sequence[Rule], source: Buffer, target: Buffer) -> bool:
-    """An upscale. The stencil wins only where it doubles aligned rows of narrow elements; elsewhere
-    its stores would leave sectors half written."""
-    axes = zip(rules, source.shape, target.shape, strict=True)
-    if not all(
-        rule == SAME or (rule == Rule("window", rule.stride, rule.stride) and size <= length * rule.stride)
-        for rule, length, size in axes
-    ):
-        return False
-    narrow_rows = target.dtype.itemsize < 4 and target.vector * target.dtype.itemsize == VECTOR_BYTES
-    return not (narrow_rows and rules[-1].stride == 2 and all(rule.stride <= 2 for rule in rules))
-
-
 def add_windows(
     plan: Plan,
     rules: Sequence[Rule],
@@ -91,9 +48,8 @@ def add_windows(
     scale: float | None = None,
 ) -> None:
     rules, (source, target, codes) = merged(rules, (source, target, codes))
-    if reduction == COPY and transposed and _repeats_by_gather(rules, source, target):
-        repeats = [rule if rule == SAME else Rule("repeat", stride=rule.stride) for rule in rules]
-        add_gather(plan, repeats, [None] * len(rules), (source, None, target, None))
+    add_shortcut = add_repeat if transposed else add_small_bins
+    if codes is None and add_shortcut(plan, rules, source, target, reduction, scale):
         return
     unpooled, pooled = (target.shape, source.shape) if transposed else (source.shape, target.shape)
     taps = [taps_of(*axis) for axis in zip(rules, unpooled, pooled, strict=True)]
@@ -129,7 +85,7 @@ def add_windows(
         if fits_stencil(part_rules, transposed):
             add_stencil(plan, part_rules, buffers, part, transposed, fill_for(part, source.dtype), **options)  # type: ignore[arg-type]
         elif transposed:
-            _add_spread(plan, part_rules, buffers, part, **options)
+            add_spread(plan, part_rules, buffers, part, **options)
         else:
             add_reduce(plan, part_rules, buffers, part, fill_for(part, source.dtype), **options)  # type: ignore[arg-type]
         source, source_codes = result, result_codes

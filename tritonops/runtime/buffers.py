@@ -20,7 +20,7 @@ def dense_strides(shape: Sequence[int], channels_last: bool = False) -> tuple[in
     strides, stride = [0] * len(shape), 1
     for axis in reversed(memory_order(len(shape), channels_last)):
         strides[axis] = stride
-        stride = stride * torch.sym_max(shape[axis], 1)
+        stride = stride * torch.sym_max(shape[axis], 1)  # type: ignore[assignment]
     return tuple(strides)
 
 

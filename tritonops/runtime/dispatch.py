@@ -1,5 +1,6 @@
 """From a public function to its route. A warm call is one look-up, an allocation and a launch."""
 
+import copy
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -138,16 +139,16 @@ def dispatch(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[A
 def _prepare(
     key: Any, operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]
 ) -> Callable[..., Any]:
-    if any(type(argument) is torch.Size for argument in arguments):
+    if any(type(argument) is torch.Size for argument in arguments):  # marshal takes only plain tuples
         arguments = tuple(tuple(argument) if type(argument) is torch.Size else argument for argument in arguments)
         return lambda *inputs: (dispatch(operator, inputs, arguments),)
-    call = resolve(operator, tensors, arguments)
+    # The call may keep its arguments, and the caller's lists may change.
+    call = resolve(operator, tensors, arguments if key is None else copy.deepcopy(arguments))
     if call.op is not None and call.compose is None and all(map(is_plain, tensors)):
         run = call.op.eager(call.attrs, tensors)
     else:
         run = functools.partial(_perform_as_sequence, call)
-    # Calls that go to torch hold the caller's own lists, which may change.
-    return run if call.route == "torch" else remember(key, run)  # type: ignore[no-any-return]
+    return remember(key, run)  # type: ignore[no-any-return]
 
 
 def _perform_as_sequence(call: Call, *tensors: Tensor) -> tuple[Any]:

@@ -15,6 +15,11 @@ def user_folder() -> Path:
     return Path(os.environ.get("TRITONOPS_HOME") or default)
 
 
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked data loader
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def writable(folder: Path) -> Path:
     """`folder`, or on a read-only home one that lasts as long as this process."""
     try:
@@ -22,8 +27,7 @@ def writable(folder: Path) -> Path:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
         folder = Path(tempfile.mkdtemp(prefix="tritonops-"))
-        owner = os.getpid()  # a forked data loader must not remove it
-        atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+        atexit.register(_remove, folder, os.getpid())
     return folder
 
 

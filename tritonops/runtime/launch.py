@@ -119,7 +119,7 @@ def capability_of(device: int) -> int:
 
 
 @functools.cache  # unbounded, since a CUDA graph may still hold an old kernel
-def _loaded(source: Source, device: int) -> tuple[Callable[..., None], CompiledKernel]:
+def _loaded(source: Source, device: int) -> tuple[Any, CompiledKernel]:
     kernel = source.compile(capability_of(device))
     with torch.cuda.device(device):
         return kernel.run, kernel
@@ -183,13 +183,15 @@ class Launch:
         if INTERPRETED:
             return self._interpret
         launch, kernel = _loaded(self.source, device)
-        programs, values = self.programs, self._values
-        function, metadata = kernel.function, kernel.packed_metadata
+        programs, values, function = self.programs, self._values, kernel.function
         pick = operator.itemgetter(*(-1 if buffer is None else buffer.slot for buffer in self.buffers))
+        # What CompiledKernel[grid] ends in, less its profiler hooks and per-call look-ups.
+        settings: tuple[Any, ...] = (kernel.packed_metadata, None, None, None)
+        if triton.__version__.startswith("3.6."):  # skipping the scratch buffers saves another microsecond
+            launch, settings = launch.launch, (False, False, None, None, *settings)
 
         def step(stream: int, addresses: Sequence[Any]) -> None:
-            # What CompiledKernel[grid] ends in, less its profiler hooks and per-call look-ups.
-            launch(programs, 1, 1, stream, function, metadata, None, None, None, *pick(addresses), *values)
+            launch(programs, 1, 1, stream, function, *settings, *pick(addresses), *values)
 
         return step
 
