@@ -1,7 +1,5 @@
 """Every config in every list gives the right answer, not only the ones that win."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -28,10 +26,6 @@ CALLS = {
     "reduce": (reduce, [
         ("adaptive_max_pool2d", [2, 3, 11, 13], {"output_size": 1}, "fp32-nchw"),
         ("adaptive_max_pool2d", [1, 3, 40, 32], {"output_size": 1}, "fp32-nchw"),
-    ]),
-    "reduce_split": (SimpleNamespace(CONFIGS=reduce.SPLIT_CONFIGS), [
-        ("adaptive_max_pool2d", [1, 1, 33, 32], {"output_size": 1}, "fp32-nchw"),
-        ("adaptive_max_pool2d", [1, 1, 183, 181], {"output_size": 1}, "fp32-nchw"),
     ]),
     "gather": (gather, [("pad", [2, 3, 9, 10], {"pad": [1, 2, 1, 0], "mode": "reflect"}, "fp32-nchw")]),
     "lrn": (lrn, [("local_response_norm", [2, 40, 2, 3], {"size": 3, "alpha": 1.0}, "fp32-nhwc")]),

@@ -28,7 +28,7 @@ def _replicate(module: nn.Module) -> nn.Module:
     """DataParallel copies attributes, which would leave the replica running the original."""
     replica = type(module)._replicate_for_data_parallel(module)
     _install(replica, *module.forward.args[1:])  # type: ignore[attr-defined]
-    return replica  # type: ignore[no-any-return]
+    return replica
 
 
 def _install(module: nn.Module, run: Callable[..., Any], earlier: Any) -> None:

@@ -70,7 +70,7 @@ def route(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
         except ArgumentError as error:  # torch raises its own error, or serves what we do not
             reason = str(error)
     call = Call(None, None, lambda _: theirs(*args, **kwargs), "torch", reason)
-    return perform_watched(name, call, (x,))  # type: ignore[arg-type]
+    return perform_watched(name, call, (x,))
 
 
 def route_compiled(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

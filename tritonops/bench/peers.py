@@ -52,7 +52,7 @@ class _Bare(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Any:
         x, y = ctx.saved_tensors
         x_grad = _empty(x.shape, x)
         ctx.backward(x, y, grad, x_grad)

@@ -88,7 +88,7 @@ def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: 
         styles=[_STYLES[line] for line in lines],
     )
 
-    @perf_report(benchmark)  # type: ignore[untyped-decorator]
+    @perf_report(benchmark)
     def look_up(row: int, line: str) -> float:
         record = table.iloc[row]
         return float(record["bytes"] / record[line] / 1000 if bandwidth else record[line])

@@ -204,7 +204,7 @@ def tune(
     device = torch.device("cuda", torch.cuda.current_device())
     sweep = Sweep(device, table, again)
     if is_model:
-        return sweep.run([lambda _, call=call: [call] for call in _record_model(source, inputs)], budget)  # type: ignore[misc]
+        return sweep.run([lambda _, call=call: [call] for call in _record_model(source, inputs)], budget)
     return sweep.run([functools.partial(record_row, row, device) for row in rows], budget)
 
 

@@ -81,7 +81,7 @@ class Row(NamedTuple):
 
 
 def first(result: Any) -> Tensor:
-    return result[0] if isinstance(result, tuple) else result  # type: ignore[no-any-return]
+    return result[0] if isinstance(result, tuple) else result
 
 
 def _smooth_flow(batch: int, size: Sequence[int], device: Any) -> Tensor:

@@ -99,12 +99,7 @@ def run_of(columns: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def load_patch(
-    pointer: tl.tensor,
-    strides: tl.tuple,
-    sizes: tl.tuple,
-    coords: tl.tuple,
-    PATCH: tl.constexpr,
-    FILL: tl.constexpr,
+    pointer: tl.tensor, strides: tl.tuple, sizes: tl.tuple, coords: tl.tuple, PATCH: tl.constexpr, FILL: tl.constexpr
 ) -> tl.tuple:
     origin = origin_of(coords, PATCH)
     values = ()

@@ -16,6 +16,7 @@ class ReduceSpec:
     block: int
     taps: int
     vector: int
+    unroll: int  # tiles loaded before the first is used
     axis: int
     rule: Rule
     reduction: Reduction
@@ -70,15 +71,18 @@ def reduce_kernel(
     held_round = tl.zeros(SHAPE, lanes.dtype)
     done = tl.zeros([], lanes.dtype)
     while done < longest:
-        tap = first_taps + done * SPEC.taps
-        value = tl.load(source + (offset + tap * tap_stride), tap < end, SPEC.fill)
-        if REDUCTION.kind == "max":
-            wins = beats(widen(value), held)
-            held = tl.where(wins, widen(value), held)
-            held_round = tl.where(wins, done, held_round)
-        else:
-            held += summand(value, REDUCTION)
-        done += 1
+        values = ()
+        for i in tl.static_range(SPEC.unroll):
+            tap = first_taps + (done + i) * SPEC.taps
+            values += (tl.load(source + (offset + tap * tap_stride), tap < end, SPEC.fill),)
+        for i in tl.static_range(SPEC.unroll):
+            if REDUCTION.kind == "max":
+                wins = beats(widen(values[i]), held)
+                held = tl.where(wins, widen(values[i]), held)
+                held_round = tl.where(wins, done + i, held_round)
+            else:
+                held += summand(values[i], REDUCTION)
+        done += SPEC.unroll
 
     place = lane * SPEC.vector + along
     if REDUCTION.kind == "max":

@@ -8,7 +8,7 @@ import triton.language as tl
 from tritonops.kernels.arithmetic import narrow, widen
 from tritonops.kernels.coordinates import Coordinates, lane_pixels, load_coordinates, store_coordinates
 from tritonops.kernels.indexing import offset_of
-from tritonops.kernels.scatter import add_tap, merge_across, regroup, take_from_above
+from tritonops.kernels.scatter import add_tap, image_pointers, merge_across, regroup, take_from_above
 
 Polynomials = tuple[tuple[float, ...], ...]
 
@@ -23,8 +23,8 @@ class SamplerSpec:
     # Per axis and tap, the weight as a polynomial in the fraction, highest power first.
     weights: tuple[Polynomials, ...]
     slopes: tuple[Polynomials, ...]  # their derivatives
-    merge_down: bool
-    merge_across: bool  # and regroup
+    across: bool  # threads lie across channels, and not along pixels
+    merge: bool  # taps that meet are added up before the atomics
 
 
 @triton.jit
@@ -156,8 +156,10 @@ def _spread(grad: tl.tensor, axes: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _load_taps(x: tl.tensor, places: tl.tuple, channel_offset: tl.tensor, real: tl.tensor) -> tl.tuple:
-    return [widen(tl.load(x + channel_offset + place[0], place[1] & real, 0)) for place in places]
+def _load_taps(
+    x: tl.tensor, places: tl.tuple, channel_offset: tl.tensor, real: tl.tensor, ACROSS: tl.constexpr
+) -> tl.tuple:
+    return [widen(tl.load(image_pointers(x, channel_offset, place[0], ACROSS), place[1] & real, 0)) for place in places]
 
 
 @triton.jit
@@ -182,9 +184,13 @@ def sample_kernel(
         results = ()
         for row in tl.static_range(len(pixels)):  # every load comes before the first store
             places = _tap_places(taps[row], pixels[row], sizes, strides[0])
-            results += (_interpolate(_load_taps(x, places, channel * strides[0][CHANNEL], real), taps[row], -1),)
+            results += (
+                _interpolate(_load_taps(x, places, channel * strides[0][CHANNEL], real, SPEC.across), taps[row], -1),
+            )
         for row in tl.static_range(len(pixels)):
-            place = target + channel * strides[2][CHANNEL] + offset_of(pixels[row][0], strides[2])
+            place = image_pointers(
+                target, channel * strides[2][CHANNEL], offset_of(pixels[row][0], strides[2]), SPEC.across
+            )
             tl.store(place, narrow(results[row], target.dtype.element_ty), pixels[row][1] & real)
         done += 1
 
@@ -201,15 +207,16 @@ def _scatter(
     tensors: tl.tuple,  # (sums, peaks, precision)
     SPEC: tl.constexpr,
 ) -> None:
+    MERGE_ACROSS: tl.constexpr = SPEC.merge and not SPEC.across
     channel_offset = channel * strides[SPEC.where.rank + 1]
     places, offsets, shares = (), (), ()
     for row in tl.static_range(len(pixels)):
         places += (_tap_places(taps[row], pixels[row], sizes, strides),)
         row_offsets = [tl.where(place[1], place[0], -1) for place in places[row]]
         row_shares = _spread(grads[row], taps[row])
-        if SPEC.merge_across:
+        if MERGE_ACROSS:
             row_offsets, row_shares = merge_across(row_offsets, row_shares)
-        if SPEC.merge_down and row > 0:
+        if SPEC.merge and row > 0:
             row_shares = take_from_above(offsets[row - 1], shares[row - 1], row_offsets, row_shares)
         offsets += (row_offsets,)
         shares += (row_shares,)
@@ -217,18 +224,27 @@ def _scatter(
         kept, values = (), shares[row]
         for tap in tl.static_range(len(values)):
             offset = offsets[row][tap]
-            if SPEC.merge_down and row + 1 < len(pixels) and tap % 4 >= 2:
+            if SPEC.merge and row + 1 < len(pixels) and tap % 4 >= 2:
                 offset = tl.where(offset == offsets[row + 1][tap - 2], -1, offset)
             kept += (offset,)
-        if SPEC.merge_across:
+        if MERGE_ACROSS:
             paired, paired_values = (), ()
             for tap in tl.static_range(0, len(values), 2):
                 paired += regroup(kept[tap], kept[tap + 1])
                 paired_values += regroup(values[tap], values[tap + 1])
             kept, values = paired, paired_values
         for tap in tl.static_range(len(values)):
-            offset = kept[tap] if SPEC.merge_across else places[row][tap][0]  # whose alignment Triton knows
-            add_tap(tensors[0], tensors[1], channel_offset, offset, values[tap], (kept[tap] >= 0) & real, tensors[2])
+            offset = kept[tap] if MERGE_ACROSS else places[row][tap][0]  # whose alignment Triton knows
+            add_tap(
+                tensors[0],
+                tensors[1],
+                channel_offset,
+                offset,
+                values[tap],
+                (kept[tap] >= 0) & real,
+                tensors[2],
+                SPEC.across,
+            )
 
 
 @triton.jit
@@ -259,13 +275,15 @@ def sample_backward_kernel(
         real = channel < channels
         grads = ()
         for row in tl.static_range(len(pixels)):
-            place = grad + channel * strides[0][RANK + 1] + offset_of(pixels[row][0], strides[0])
+            place = image_pointers(
+                grad, channel * strides[0][RANK + 1], offset_of(pixels[row][0], strides[0]), SPEC.across
+            )
             grads += (widen(tl.load(place, pixels[row][1] & real, 0)),)
         if coordinates_grad is not None:
             added = ()
             for row in tl.static_range(len(pixels)):
                 places = _tap_places(taps[row], pixels[row], sizes, strides[1])
-                values = _load_taps(x, places, channel * strides[1][RANK + 1], real)
+                values = _load_taps(x, places, channel * strides[1][RANK + 1], real, SPEC.across)
                 for axis in tl.static_range(RANK):
                     added += (pulls[row * RANK + axis] + grads[row] * _interpolate(values, taps[row], axis),)
             pulls = added

@@ -11,6 +11,17 @@ NEGATIVE_INFINITY = tl.constexpr(1 << 32)
 
 
 @triton.jit
+def image_pointers(image: tl.tensor, channel: tl.tensor, pixel: tl.tensor, ACROSS: tl.constexpr) -> tl.tensor:
+    """[pixels, channels] pointers from the two offsets. Threads lie ACROSS channels, or along pixels."""
+    pointers = image + channel + pixel
+    if not ACROSS:
+        # Triton 3.8 would lay threads along the last axis. No alignment is claimed, so this hint
+        # picks the layout and widens no access.
+        pointers = tl.max_contiguous(pointers, (2, 1))
+    return pointers
+
+
+@triton.jit
 def _from_lane(x: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
     """x[i + SHIFT] within each group of 32 lanes, wrapping round: a warp shuffle."""
     groups = tl.reshape(x, (x.shape[0] // 32, 32, x.shape[1]))
@@ -96,6 +107,7 @@ def add_tap(
     value: tl.tensor,
     mask: tl.tensor,
     precision: tl.tensor,
+    ACROSS: tl.constexpr,
 ) -> None:
     """Adds in floating point or, given `peaks`, in an order-free way that takes two launches.
 
@@ -103,17 +115,17 @@ def add_tap(
     to that term, so that tiny and huge gradients side by side keep their accuracy.
     """
     if peaks is None:
-        tl.atomic_add(sums + channel + offset, value, mask, sem="relaxed")
+        tl.atomic_add(image_pointers(sums, channel, offset, ACROSS), value, mask, sem="relaxed")
     else:
-        peak = tl.load(peaks + channel + offset, mask, 0)
+        peak = tl.load(image_pointers(peaks, channel, offset, ACROSS), mask, 0)
         if sums is None:
             bits = _magnitude_bits(value)
-            tl.atomic_max(peaks + channel + offset, bits, mask & (bits > peak), sem="relaxed")
+            tl.atomic_max(image_pointers(peaks, channel, offset, ACROSS), bits, mask & (bits > peak), sem="relaxed")
         else:
             exponent, finite = _fixed_point(peak, precision, value.dtype)
             scaled = _times_power_of_two(tl.where(finite, value, 0), exponent).to(tl.int64)
             votes = (value == float("inf")).to(tl.int64) + (value == float("-inf")).to(tl.int64) * NEGATIVE_INFINITY
-            tl.atomic_add(sums + channel + offset, scaled + votes, mask, sem="relaxed")
+            tl.atomic_add(image_pointers(sums, channel, offset, ACROSS), scaled + votes, mask, sem="relaxed")
 
 
 @triton.jit

@@ -41,7 +41,7 @@ def integer(name: str, value: Any, least: int | None = 1, most: int = MAX_WINDOW
         raise ArgumentError(f"{name} must be at least {least}, got {value}")
     if surely(value > most) or surely(value < -most):
         raise ArgumentError(f"{name} is past the limit of {most}: got {value}")
-    return value  # type: ignore[return-value]
+    return value
 
 
 def real(name: str, value: Any) -> float:
@@ -54,7 +54,7 @@ def finite(name: str, value: Any) -> float:
     value = real(name, value)
     if not -math.inf < value < math.inf:
         raise ArgumentError(f"{name} must be finite, got {value}")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def is_sequence(value: Any) -> bool:

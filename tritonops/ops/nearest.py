@@ -60,7 +60,7 @@ def _scaled(length: int, factor: float) -> int:
     count = length * int(factor) if factor == int(factor) else torch.sym_int(length * factor)
     if count < 1:
         raise ArgumentError(f"scale_factor {factor} leaves nothing of an axis of length {length}")
-    return count  # type: ignore[no-any-return]
+    return count
 
 
 def _interpolate(

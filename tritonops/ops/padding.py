@@ -55,7 +55,7 @@ class Pad(LinearOp):
     def adjoint(self, attrs: Padding, size: tuple[int, ...]) -> Padding:
         if attrs.mode == "constant":
             return attrs._replace(size=size, before=tuple(-pad for pad in attrs.before), value=0.0)
-        return super().adjoint(attrs, size)  # type: ignore[no-any-return]
+        return super().adjoint(attrs, size)
 
     def linear_part(self, attrs: Padding) -> Padding:
         return attrs._replace(value=0.0)

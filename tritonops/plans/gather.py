@@ -88,9 +88,15 @@ def add_gather(
 
     extents = [*target.shape[:-1], target.shape[-1] // vector] if in_rows else target.shape
     arguments = (math.prod(extents), extents_of(extents), strides(source), strides(source_codes), spread(facts, None))
-    arguments += (Divisor(radix or 1) if source_codes is not None else None, Bits(fill), scale)  # type: ignore[assignment]
+    numbers = (source_codes and Divisor(radix or 1), Bits(fill), scale)
     plan.launch(
-        gather_kernel, ceil_div(target.numel, block * vector), choice.num_warps, buffers, arguments, spec, reach=reach
+        gather_kernel,
+        ceil_div(target.numel, block * vector),
+        choice.num_warps,
+        buffers,
+        (*arguments, *numbers),
+        spec,
+        reach=reach,
     )
 
 

@@ -19,30 +19,16 @@ from tritonops.runtime.plan import Plan, config
 CONFIGS = [
     config(warps, TAPS=taps, HELD=held)
     for taps in (1, 4, 16, 64, 256, 512)
-    for held, warps in ((8, 4), (16, 4), (32, 4), (8, 8), (16, 8), (8, 16), (16, 16))
+    for held, warps in ((4, 4), (8, 4), (16, 4), (8, 8), (8, 16))
 ]
-
-# CHUNK: a long row is reduced in pieces of this length, and then the pieces; 0 takes it whole.
-SPLIT_CONFIGS = [config(CHUNK=chunk) for chunk in (0, 32, 64, 256, 2048, 8192)]
 
 _LONGEST_SUM = 1 << 17  # past this, one thread's running sum would lose accuracy
 
 
-def _chunk(plan: Plan, buffers: Sequence[Any], length: int, innermost: bool, kind: str) -> int:
-    """Few rows cannot keep enough loads in flight unless they are split."""
-    if length < 1024:
-        return 0
-    rows = buffers[2].numel
-    split = length >= _LONGEST_SUM or (rows < 4096 and length >= 8192 if innermost else rows < 16384)
-    sizes = f"rows=4^{rows.bit_length() // 2} length=4^{length.bit_length() // 2}"
-    choice = plan.choose(
-        "reduce_split",
-        f"{kind} {'inner' if innermost else 'outer'} {type_tag(*buffers)} {sizes}",
-        SPLIT_CONFIGS,
-        config(CHUNK=(2048 if innermost else 64) * split),
-        lambda choice: 4 * choice.kwargs["CHUNK"] <= length and (choice.kwargs["CHUNK"] > 0 or length < _LONGEST_SUM),
-    )
-    return int(choice.kwargs["CHUNK"])
+def _chunk(rows: int, length: int, innermost: bool) -> int:
+    """The pieces to reduce a row in first, or 0. Few rows cannot keep enough loads in flight."""
+    chunk, few_rows = (2048, 4096) if innermost else (256, 16384)
+    return chunk if length >= (4 * chunk if rows < few_rows else _LONGEST_SUM) else 0
 
 
 def add_reduce(
@@ -60,7 +46,7 @@ def add_reduce(
     innermost = axis == len(rules) - 1
     longest = min(taps_of(rule, length, bins), length)
 
-    if rule == WHOLE and (chunk := _chunk(plan, buffers, length, innermost, reduction.kind)):
+    if rule == WHOLE and (chunk := _chunk(target.numel, length, innermost)):
         shape = (*source.shape[:axis], ceil_div(length, chunk), *source.shape[axis + 1 :])
         partial = plan.empty(shape, source.dtype if reduction.kind == "max" else compute_dtype(source.dtype))
         codes = target_codes and plan.empty(shape, target_codes.dtype)
@@ -99,16 +85,17 @@ def add_reduce(
     if innermost:
         default = config(TAPS=(4, 16, 256)[size_class], HELD=8)
     else:
-        default = config(TAPS=(4, 16, 64)[size_class] if few else 4, HELD=8 if few else max(8, 4 * vector))
+        default = config(8, TAPS=(4, 16, 64)[size_class], HELD=8) if few else config(TAPS=1, HELD=max(4, vector))
     name = f"{reduction.kind} {rule.kind} {'inner' if innermost else 'outer'}{' few' * few}"
     choice = plan.choose(
         "reduce",
         f"{name} {type_tag(*buffers)} vector={width} length={('tiny', 'short', 'long')[size_class]}",
         CONFIGS,
         default,
-        lambda choice: block_of(choice) >= 1 and longest / 200 <= choice.kwargs["TAPS"] < 2 * longest,
+        lambda choice: block_of(choice) >= 1 and longest / 512 <= choice.kwargs["TAPS"] < 2 * longest,
     )
-    spec = ReduceSpec(block_of(choice), choice.kwargs["TAPS"], vector, axis, rule, reduction, fill)
+    unroll = 4 if size_class == 2 or choice.kwargs["TAPS"] == 1 else 1
+    spec = ReduceSpec(block_of(choice), choice.kwargs["TAPS"], vector, unroll, axis, rule, reduction, fill)
     arguments = (
         lanes,
         extents_of(counts),

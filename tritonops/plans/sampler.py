@@ -1,4 +1,4 @@
-"""Launches of the sampler, and the staging round them."""
+"""Launches of the sampler and of affine_grid."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ import torch
 from tritonops.kernels.arithmetic import Reduction
 from tritonops.kernels.coordinates import Coordinates, affine_grid_kernel
 from tritonops.kernels.sampler import Polynomials, SamplerSpec, sample_backward_kernel, sample_kernel
-from tritonops.kernels.scatter import restage_kernel
 from tritonops.plans.axes import SAME, WHOLE, ceil_div, extents_of
 from tritonops.plans.reduce import add_reduce
+from tritonops.plans.restage import add_restage, flat_image
 from tritonops.plans.sampler_tiles import choose_tile
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, compute_dtype, is_channels_last_strides
 from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for
@@ -81,32 +81,6 @@ def add_affine_grid(plan: Plan, source: Buffer, target: Buffer, align_corners: b
         _add_partial_sum(plan, written, target)
 
 
-def _flat_image(image: Buffer) -> Buffer | None:
-    """(sample, pixel, channel), if the spatial axes merge."""
-    image = image.in_memory_order(True)
-    while len(image.shape) > 3:
-        if not image.can_merge(1):
-            return None
-        image = image.merge(1)
-    return image
-
-
-def _add_restage(
-    plan: Plan, source: Buffer, target: Buffer, peaks: Buffer | None = None, precision: int | None = None
-) -> None:
-    images = [_flat_image(source), _flat_image(target)]
-    assert images[0] is not None
-    samples, pixels, channels = images[0].shape
-    tile = (256, 4) if channels <= 4 else (64, 32)
-    tiles = ceil_div(pixels, tile[0]), ceil_div(channels, tile[1])
-
-    def strides(image: Any) -> tuple[Any, ...]:
-        return tuple(Static(1) if stride == 1 and axis else stride for axis, stride in enumerate(image.strides))
-
-    arguments = ((pixels, channels), tuple(map(Divisor, tiles)), tuple(map(strides, images)), precision)
-    plan.launch(restage_kernel, samples * math.prod(tiles), 4, (source, peaks, target), arguments, tile)
-
-
 class _Sampling:
     """The choices that one call's launches share."""
 
@@ -118,7 +92,7 @@ class _Sampling:
         # Random taps read whole sectors if channels lie together. That pays for a transposed copy
         # once samples outnumber pixels.
         dense = math.prod(attrs.size) >= 2 * math.prod(self.input_size)
-        self.staged = not last and dense and self.channels >= 8 and vector >= 4 and _flat_image(x) is not None
+        self.staged = not last and dense and self.channels >= 8 and vector >= 4 and flat_image(x) is not None
         layout = "staged" if self.staged else "channels-last" if last else "planar"
         rank = len(attrs.size)
         self.choice = choose_tile(plan, x, layout, name, attrs, len(_WEIGHTS[attrs.mode]) ** rank, scatters)
@@ -131,9 +105,16 @@ class _Sampling:
         weights, slopes = (
             tuple(_derivative(_WEIGHTS[attrs.mode], order + extra) for order in attrs.orders) for extra in (0, 1)
         )
-        merging = bool(sizes["MERGE"]), bool(sizes["MERGE"]) and not self.across
         self.spec = SamplerSpec(
-            where, attrs.mode, attrs.padding, sizes["CHANNELS"], attrs.orders, weights, slopes, *merging
+            where,
+            attrs.mode,
+            attrs.padding,
+            sizes["CHANNELS"],
+            attrs.orders,
+            weights,
+            slopes,
+            self.across,
+            bool(sizes["MERGE"]),
         )
         self.layout, self.programs = _pixel_layout(where, self.samples, attrs.size, attrs.source == "theta")
 
@@ -141,7 +122,7 @@ class _Sampling:
         if not self.staged:
             return x
         staged = self.plan.empty(x.shape, x.dtype, channels_last=True)
-        _add_restage(self.plan, x, staged)
+        add_restage(self.plan, x, staged)
         return staged
 
     def strides(self, image: Buffer | None) -> tuple[Any, ...] | None:
@@ -178,17 +159,14 @@ def add_sample_backward(
             plan.zero(result)
         return
     deterministic = attrs.deterministic and x_grad is not None
-    name = (
-        "backward"
-        + ("-input" if coordinates_grad is None else "-coordinates" if x_grad is None else "")
-        + "-exact" * deterministic
-    )
+    only = "-input" if coordinates_grad is None else "-coordinates" if x_grad is None else ""
+    name = f"backward{only}{'-exact' * deterministic}"
     sampling = _Sampling(plan, x, attrs, name, x_grad is not None)
 
     sums = peaks = precision = None
     if x_grad is not None:
         # Lanes along pixels need planar sums to share sectors.
-        last = sampling.staged or (attrs.channels_last and not sampling.spec.merge_across)
+        last = sampling.staged or (attrs.channels_last and (sampling.across or not sampling.spec.merge))
         dtype = torch.int64 if deterministic else compute_dtype(x.dtype)
         sums = plan.zero(
             x_grad if dtype == x.dtype and last == attrs.channels_last else plan.empty(x.shape, dtype, last)
@@ -203,14 +181,17 @@ def add_sample_backward(
     read = sampling.stage(x) if written is not None else None
 
     def launch(read: Buffer | None, sums: Buffer | None, written: Buffer | None) -> None:
-        strides = (sampling.strides(grad), sampling.strides(read), _coordinate_strides(coordinates, attrs.source))
-        strides += (sampling.strides(sums or peaks), _coordinate_strides(written, attrs.source, True))  # type: ignore[assignment]
+        where, where_grad = (
+            _coordinate_strides(coordinates, attrs.source),
+            _coordinate_strides(written, attrs.source, True),
+        )
+        strides = (sampling.strides(grad), sampling.strides(read), where, sampling.strides(sums or peaks), where_grad)
         sampling.launch(sample_backward_kernel, (grad, read, coordinates, sums, written, peaks), strides, precision)
 
     if deterministic:
         launch(None, None, None)
     launch(read, sums, written)
     if sums is not None and x_grad is not None and sums is not x_grad:
-        _add_restage(plan, sums, x_grad, peaks, precision)
+        add_restage(plan, sums, x_grad, peaks, precision)
     if written is not None and coordinates_grad is not None and written is not coordinates_grad:
         _add_partial_sum(plan, written, coordinates_grad)

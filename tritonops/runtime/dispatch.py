@@ -148,7 +148,7 @@ def _prepare(
         run = call.op.eager(call.attrs, tensors)
     else:
         run = functools.partial(_perform_as_sequence, call)
-    return remember(key, run)  # type: ignore[no-any-return]
+    return remember(key, run)
 
 
 def _perform_as_sequence(call: Call, *tensors: Tensor) -> tuple[Any]:

@@ -96,7 +96,7 @@ class Op:
     def __call__(self, attrs: Any, *tensors: Tensor) -> Tensors:
         if is_dynamo_compiling() or is_traced() or (key := signature(self, tuple(attrs), tensors)) is None:
             return self._dispatched(attrs, *tensors)
-        return (cache.get(key) or remember(key, self.eager(attrs, tensors)))(*tensors)  # type: ignore[no-any-return]
+        return (cache.get(key) or remember(key, self.eager(attrs, tensors)))(*tensors)
 
     def eager(self, attrs: Any, tensors: Tensors) -> Run:
         """The cheapest way to run on plain tensors like these: it skips torch's dispatcher."""
@@ -125,11 +125,11 @@ class Op:
             device = tensors[0].device
             plan = self.plan(attrs, buffers_of(tensors), tables.tuned_for(gpu_name(device)))
             run = remember(key, plan.bind(device, allocator(device)))
-        return run  # type: ignore[no-any-return]
+        return run
 
     def _dispatched(self, attrs: Any, *tensors: Tensor) -> Tensors:
         result = self.overload(*tensors, *attrs)
-        return (result,) if self.outputs == 1 else result  # type: ignore[no-any-return]
+        return (result,) if self.outputs == 1 else result
 
     def split(self, arguments: Sequence[Any]) -> tuple[Any, Tensors]:
         count = len(self.inputs)

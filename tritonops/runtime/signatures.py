@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import (  # type: ignore[attr-defined]
+from torch._C import (
     _are_functorch_transforms_active,
     _is_any_autocast_enabled,
     _is_tracing,

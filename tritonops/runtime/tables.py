@@ -49,7 +49,7 @@ def read(path: Path) -> Table:
         raise DamagedTableError(f'the tuning table {path} does not have "format": {FORMAT}, which this release reads')
     if not _nests(document.get("gpus"), 4):
         raise DamagedTableError(f'in the tuning table {path}, "gpus" is not GPU -> kernel -> shape class -> config')
-    return document["gpus"]  # type: ignore[no-any-return]
+    return document["gpus"]
 
 
 def entries(table: Table, gpu: str) -> dict[Key, Entry]:
