@@ -63,7 +63,8 @@ def main() -> None:
     steps, device = max(parser.parse_args().steps, 1), "cuda" if on_gpu else "cpu"
     batch, side, width = (64, 128, 32) if on_gpu else (2, 8, 6)
     torch.manual_seed(0)
-    model, batches = Net(width).to(device), [make_batch(batch, side, device) for _ in range(steps)]
+    model, data = Net(width).to(device), [make_batch(batch, side, device) for _ in range(8 if on_gpu else 1)]
+    batches = [data[step % len(data)] for step in range(steps)]
     if not on_gpu:
         print("No GPU: times mean nothing here, and our kernels run only under TRITON_INTERPRET=1.")
     curves = []

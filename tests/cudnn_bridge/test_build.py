@@ -11,6 +11,10 @@ from tritonops.cudnn_bridge import build
 from tritonops.cudnn_bridge.calls import int_array
 
 LOAD = "from tritonops.cudnn_bridge.build import load; print('cuDNN', load().bridge_cudnn_version())"
+CALL = f"""
+import torch, tritonops
+print(tritonops.upscale(tritonops.pad_transform(torch.ones(1, 1, 1).to("{DEVICE}"), [1], [0])).sum().item())
+"""
 
 
 @pytest.fixture
@@ -34,8 +38,8 @@ def test_import_builds_nothing(home):
 
 
 def test_eight_cold_processes(home):
-    for process in [start_python(LOAD) for _ in range(8)]:
-        assert f"cuDNN {torch.backends.cudnn.version()}" in process.communicate(timeout=300)[0]
+    for process in [start_python(LOAD + CALL, TRITON_CACHE_DIR=home / "triton") for _ in range(8)]:
+        assert f"cuDNN {torch.backends.cudnn.version()}\n4.0" in process.communicate(timeout=300)[0]
     assert len(list((home / "bridge").iterdir())) == 1
 
 
@@ -82,6 +86,5 @@ def test_only_we_can_write_the_folder(home):
 
 def test_an_unwritable_home(tmp_path):
     (tmp_path / "file").touch()  # root can write anywhere, except beneath a file
-    code = f"{LOAD}\nimport torch, tritonops\nprint(tritonops.upscale(torch.ones(1, 1).to('{DEVICE}')).sum().item())"
     unwritable = tmp_path / "file/home"
-    assert "4.0" in python(code, HOME=unwritable, TRITONOPS_HOME=unwritable, TRITON_CACHE_DIR=unwritable)
+    assert "4.0" in python(LOAD + CALL, HOME=unwritable, TRITONOPS_HOME=unwritable, TRITON_CACHE_DIR=unwritable)

@@ -138,11 +138,11 @@ def lrn_repair_kernel(
     place = lane * VECTOR + tl.arange(0, VECTOR)[None, :]
     if grad is None:
         tl.store(peaks + place, peak)
-        sound = peak * peak * alpha <= TOLERATED * k
+        sound = peak * peak * alpha <= k * TOLERATED
     else:
         x_peak = tl.load(peaks + place)
         contrast = tl.maximum(peak / quietest * (2 * SPEC.beta), 1.0)
-        sound = (x_peak * x_peak * alpha * contrast <= TOLERATED * k) & (peak < float("inf"))
+        sound = (x_peak * x_peak * alpha * contrast <= k * TOLERATED) & (peak < float("inf"))
     if tl.min(sound.to(tl.int32)) == 0:
         run = tl.zeros([], lanes.dtype)
         while run * SPEC.target.step[1] < sizes[1]:
