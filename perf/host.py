@@ -55,6 +55,7 @@ def warm_calls() -> list[tuple[Any, ...]]:
         rows.append((name, *forward, forward[1] / forward[0], *microseconds(*steps, number=100)))
     for name, theirs, ours in (
         ("nn.MaxPool2d", torch.nn.MaxPool2d(3, 2, 1), tritonops.nn.MaxPool2d(3, 2, 1)),
+        ("torch.compile(nn.MaxPool2d)", *(torch.compile(ops.MaxPool2d(3, 2, 1)) for ops in (torch.nn, tritonops.nn))),
         ("accelerate(nn.MaxPool2d)", torch.nn.MaxPool2d(3, 2, 1), tritonops.accelerate(torch.nn.MaxPool2d(3, 2, 1))),
         (
             "accelerate(20 ReLUs)",

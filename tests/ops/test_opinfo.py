@@ -5,10 +5,12 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.testing._internal.common_methods_invocations import op_db
 
 import tritonops as T
 from tests.harness import DEVICE, assert_near, assert_same_bits, exact
+
+pytest.importorskip("expecttest")  # torch's test package imports it
+from torch.testing._internal.common_methods_invocations import op_db
 
 MOST_SAMPLES = 10  # max_pool has 1,440, and each compiles; OPINFO_ALL=1 runs them all
 INFOS = [

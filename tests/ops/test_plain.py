@@ -15,6 +15,7 @@ CALLS = [
     lambda x: T.pool(x, "sum", 3, 1, convention="same"),
     lambda x: T.pool(x, "lp", p=3),
     lambda x: T.pool(x, "lp", 2, p=3, signed=True),
+    lambda x: T.avg_pool1d(x[0], 2),
     lambda x: T.upscale(x, 3),
     lambda x: T.downscale(x, 2, "mean"),
     lambda x: T.downscale(x, 2, "nearest"),
@@ -38,4 +39,5 @@ def test_plain_torch_agrees(function, monkeypatch):
         signatures.cache.clear()
     for result, expected in zip(run(function, [x.detach().cpu().requires_grad_()], grad.cpu()), ours, strict=True):
         assert_near(result, expected)
+    assert function(x.cpu()).is_contiguous()
     assert function(x.to("meta")).shape == grad.shape and not launched

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -145,9 +146,9 @@ class Sweep:
         )
         needs = [list(self._to_compile(job(True), claimed)) for job in jobs]
         compiler = Parallel(n_jobs=-2, return_as="generator", pre_dispatch="all", batch_size=1)
-        with contextlib.closing(
-            compiler(delayed(_compile)(source, capability) for need in needs for source in need)
-        ) as compiled:
+        compiled = compiler(delayed(_compile)(source, capability) for need in needs for source in need)
+        with warnings.catch_warnings(), contextlib.closing(compiled):
+            warnings.filterwarnings("ignore", module="joblib")  # of the work that an early stop leaves
             for job, need in tqdm(list(zip(jobs, needs, strict=True)), "tuning", unit="job", mininterval=1):
                 if (
                     not all(time.monotonic() < deadline and next(compiled) is None for _ in need)

@@ -13,9 +13,15 @@ from torch.nn.functional import local_response_norm as torch_local_response_norm
 from torch.nn.functional import max_pool2d, pad
 
 from tritonops.ops.arguments import integers
-from tritonops.ops.geometry import pool_windows
+from tritonops.ops.geometry import keeps_channels_last, pool_windows
 from tritonops.ops.windows import Windows
 from tritonops.runtime.buffers import compute_dtype
+
+
+def _laid_out_as(input: Tensor, result: Tensor, rank: int) -> Tensor:
+    if keeps_channels_last(input, rank):
+        return result.movedim(1, -1).contiguous().movedim(-1, 1)
+    return result.contiguous()
 
 
 def _pool_axis(x: Tensor, windows: Windows, axis: int, kind: str) -> Tensor:
@@ -63,21 +69,22 @@ def pool(
         x = _pool_axis(x, windows, axis, kind)
     if kind == "lp":
         x = torch.where(x == 0, 0, x.sign() * torch.where(x == 0, 1, x).abs() ** (1 / p))
-    return x > 0 if input.dtype == torch.bool else x.to(input.dtype)
+    return _laid_out_as(input, x > 0 if input.dtype == torch.bool else x.to(input.dtype), input.dim() - 2)
 
 
 def upscale(input: Tensor, scale: int) -> Tensor:
     *leading, height, width = input.shape
     blocks = input[..., :, None, :, None].expand(*leading, height, scale, width, scale)
-    return blocks.clone(memory_format=torch.contiguous_format).view(*leading, height * scale, width * scale)
+    rows = blocks.clone(memory_format=torch.contiguous_format).view(*leading, height * scale, width * scale)
+    return _laid_out_as(input, rows, 2)
 
 
 def downscale(input: Tensor, scale: int, mode: str) -> Tensor:
     height, width = input.shape[-2] // scale, input.shape[-1] // scale
     blocks = input[..., : height * scale, : width * scale].unflatten(-1, (width, scale)).unflatten(-3, (height, scale))
     if mode == "nearest":
-        return blocks[..., 0, :, 0].clone()
-    return blocks.sum((-3, -1)) if mode == "sum" else blocks.mean((-3, -1))
+        return _laid_out_as(input, blocks[..., 0, :, 0].clone(), 2)
+    return _laid_out_as(input, blocks.sum((-3, -1)) if mode == "sum" else blocks.mean((-3, -1)), 2)
 
 
 def affine_grid(theta: Tensor, size: Any, align_corners: bool) -> Tensor:
@@ -115,7 +122,7 @@ def warp(input: Tensor, flow: Tensor, mode: str, padding_mode: str) -> Tensor:
 
 def local_response_norm(input: Tensor, size: int, alpha: float, beta: float, k: float, *_route: Any) -> Tensor:
     x = input.to(compute_dtype(input.dtype)) if input.is_floating_point() else input  # squares overflow fp16
-    return torch_local_response_norm(x.contiguous(), size, alpha, beta, k).to(input.dtype)
+    return _laid_out_as(input, torch_local_response_norm(x.contiguous(), size, alpha, beta, k).to(input.dtype), 1)
 
 
 def pad_transform(input: Tensor, before: Any, after: Any, *_route: Any) -> Tensor:

@@ -83,9 +83,9 @@ def add_reduce(
     size_class = sum(longest > bound for bound in (16, 256))
     few = not innermost and lanes < 1 << 15
     if innermost:
-        default = config(TAPS=(4, 16, 256)[size_class], HELD=8)
+        default = config(TAPS=(4, 16, 256)[size_class], HELD=4)
     else:
-        default = config(8, TAPS=(4, 16, 64)[size_class], HELD=8) if few else config(TAPS=1, HELD=max(4, vector))
+        default = config(8, TAPS=(4, 16, 64)[size_class], HELD=8) if few else config(TAPS=1, HELD=4)
     name = f"{reduction.kind} {rule.kind} {'inner' if innermost else 'outer'}{' few' * few}"
     choice = plan.choose(
         "reduce",

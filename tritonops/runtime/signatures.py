@@ -25,9 +25,10 @@ cache: dict[Any, Any] = {}
 
 def signature(owner: object, arguments: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
     """All that a call's plan depends on, or None if a tensor is not plain or an argument is exotic."""
+    autocast = _is_any_autocast_enabled() and (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"))
     try:
         # marshal is quick, takes lists, tells 2 from 2.0 and 0.0 from -0.0, and finds a NaN again.
-        key = (owner, dumps(arguments, 2), is_grad_enabled(), _is_any_autocast_enabled(), forward_ad._current_level)
+        key = (owner, dumps(arguments, 2), is_grad_enabled(), autocast, forward_ad._current_level)
         for t in tensors:
             if type(t) not in PLAIN_TYPES or t.is_neg() or not (address := t.data_ptr()):
                 return None
