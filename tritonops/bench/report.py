@@ -98,7 +98,7 @@ def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: 
     figure, axes = plt.gcf(), plt.gca()
     figure.set_size_inches(max(6.5, 0.2 * len(table)), 6 if len(table) > 8 else 4)
     axes.set_xticks(range(len(table)), x_values, rotation=90 if len(table) > 8 else 0, fontsize=8)
-    axes.set_ylabel(unit)
+    axes.set(xlabel=x_name, ylabel=unit)
     axes.grid(alpha=0.3)
     if not bandwidth:
         axes.yaxis.set_major_formatter("{x:g}")
@@ -106,24 +106,25 @@ def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: 
         axes.yaxis.set_major_locator(mpl.ticker.LogLocator(subs=(1, 2, 5)))
     for line in axes.lines:
         line.set_marker("o" if line.get_linestyle() == "-" else "")
-    axes.legend(axes.lines, lines)
+    axes.legend(axes.lines, lines, loc="upper left", bbox_to_anchor=(1, 1))
     _save(figure, folder, name, f"{name}\n{table['measured_on'].iloc[0]}")
 
 
 def _plot_summary(table: pd.DataFrame, folder: Path, suite: str) -> None:
     means = summary(table)
-    figure, panels = plt.subplots(1, 2, figsize=(10, 3.6))
+    figure, panels = plt.subplots(1, 2, figsize=(11, 3.8))
     for axes, column, title in zip(
         panels, ("over_best_peer", "over_eager"), ("the best peer, row by row", "torch eager"), strict=True
     ):
         means.pivot_table(column, "family", "mode", sort=False, dropna=False).plot.bar(
-            ax=axes, rot=0, xlabel="", ylabel="speed-up, geometric mean"
+            ax=axes, rot=0, width=0.85, legend=False, xlabel="", ylabel="speed-up, geometric mean"
         )
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_title(f"over {title}", fontsize=10)
         axes.margins(y=0.12)
         for bars in axes.containers:
             axes.bar_label(bars, fmt="%.2f", fontsize=8)
+    panels[1].legend(loc="upper left")
     _save(figure, folder, f"{suite} summary", f"tritonops on {table['measured_on'].iloc[0]}")
 
 

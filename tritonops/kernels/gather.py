@@ -25,6 +25,7 @@ class GatherSpec:
     counts: tuple[int, ...]  # per axis, sources to unroll; 0 loops at run time
     reduction: Reduction
     search_steps: int
+    eviction: str  # of the source from the cache
 
 
 @triton.jit
@@ -172,7 +173,9 @@ def _gather(
     if len(coords) == AXIS:
         offset, code_offset, inside, tap = place
         offset, inside = tl.broadcast(offset, inside)
-        value = tl.load(tensors[0] + offset, inside, tensors[5].to(tensors[0].dtype.element_ty))
+        value = tl.load(
+            tensors[0] + offset, inside, tensors[5].to(tensors[0].dtype.element_ty), eviction_policy=SPEC.eviction
+        )
         code = tl.zeros([], tl.int32)
         if SPEC.reduction.kind != "copy":
             value = widen(value)

@@ -71,6 +71,8 @@ def add_gather(
     block = 32 * choice.num_warps * choice.kwargs["VECTORS"]
     one_source_row = source_codes is None and (counts is None or all(rule == SAME for rule in rules[:-1]))
     rows = 1 if in_rows else 2 if len(rules) > 1 and target.shape[-1] >= full and one_source_row else 0
+    # A small source that many programs read should outlast the stream of stores in the cache.
+    eviction = "evict_last" if target.numel >= 16 * source.numel else ""
     spec = GatherSpec(
         block,
         vector,
@@ -80,6 +82,7 @@ def add_gather(
         spread(counts or [1] * len(rules), 1),
         reduction,
         search_steps,
+        eviction,
     )
 
     def strides(buffer: Buffer | None) -> tuple[Any, ...] | None:

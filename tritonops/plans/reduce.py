@@ -18,8 +18,8 @@ from tritonops.runtime.plan import Plan, config
 # TAPS: how many taps of a window a program reads at once. HELD: elements per thread.
 CONFIGS = [
     config(warps, TAPS=taps, HELD=held)
-    for taps in (1, 4, 16, 64, 256, 512)
-    for held, warps in ((4, 4), (8, 4), (16, 4), (8, 8), (8, 16))
+    for taps in (1, 4, 16, 32, 64, 256, 512)
+    for held, warps in ((4, 4), (8, 4), (16, 4), (4, 8), (8, 8), (8, 16))
 ]
 
 _LONGEST_SUM = 1 << 17  # past this, one thread's running sum would lose accuracy

@@ -157,6 +157,8 @@ class Op:
 
         torch.library.register_autograd has no forward mode, and fails under torch.func.grad.
         """
+        if not is_traced() and signature(self, tuple(attrs), tensors) is not None:
+            return self(attrs, *tensors)  # a compiled graph at run time: no second trip through the dispatcher
         modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
         def below(*tensors: Tensor) -> Tensors:
