@@ -96,8 +96,8 @@ def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: 
     with contextlib.redirect_stdout(io.StringIO()):
         look_up.run(save_path="")
     figure, axes = plt.gcf(), plt.gca()
-    figure.set_size_inches(max(6.5, 0.2 * len(table)), 6 if len(table) > 8 else 4)
-    axes.set_xticks(range(len(table)), x_values, rotation=90 if len(table) > 8 else 0, fontsize=8)
+    figure.set_size_inches(max(6.5, 0.2 * len(table)), 4 if x_name else 6)
+    axes.set_xticks(range(len(table)), x_values, rotation=0 if x_name else 90, fontsize=8)
     axes.set(xlabel=x_name, ylabel=unit)
     axes.grid(alpha=0.3)
     if not bandwidth:
