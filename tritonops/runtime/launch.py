@@ -110,7 +110,9 @@ class Source(NamedTuple):
         # Innermost first: Triton 3.6 freezes a tuple's type when it sets one of its items.
         constants = {path: _traced(value) for path, value in sorted(self.constants, key=lambda item: -len(item[0]))}
         source = ASTSource(kernel, signature, constants, attrs)
-        return triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": self.num_warps, "num_stages": 1})
+        # Fused multiply-adds are the default until Triton 3.10, and 3.9 warns unless asked for them.
+        options = {"num_warps": self.num_warps, "num_stages": 1, "enable_fp_fusion": True}
+        return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
 def capability_of(device: int) -> int:
@@ -196,17 +198,7 @@ class Launch:
         return step
 
     def _interpret(self, _stream: int, tensors: Sequence[Any]) -> None:
-        import numpy as np
-        from triton.runtime.interpreter import TensorHandle
-
-        def typed(kind: Any, value: Any) -> Any:
-            if isinstance(kind, tuple):
-                return tuple(map(typed, kind, value))
-            if kind == "constexpr":
-                return tl.constexpr(value) if isinstance(value, int) else value
-            dtype = tl.str_to_ty(kind, None)
-            return tl.tensor(TensorHandle(np.array([value], f"{kind[0]}{dtype.itemsize}"), dtype), dtype)
+        from tritonops.runtime.interpreter import interpret
 
         pointers = [buffer and tensors[buffer.slot].detach().view(buffer.dtype) for buffer in self.buffers]
-        with np.errstate(all="ignore"):
-            self.kernel[(self.programs,)](*pointers, *typed(self._types, self._values)[:-1], self.spec)
+        interpret(self.kernel, self.programs, pointers, self._types[:-1], self._values[:-1], self.spec)
