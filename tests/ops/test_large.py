@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import tritonops as T
-from tests.harness import DEVICE, assert_near, assert_same_bits, randn
+from tests.harness import DEVICE, assert_near, assert_same_bits, launched, randn
 from tritonops.bench.workloads import run
 
 CALLS = {
@@ -25,7 +25,9 @@ CALLS = {
 
 def check_last_sample(function, x):
     x.requires_grad_()
+    launched.clear()
     y = function(x)
+    assert launched
     (x_grad,) = torch.autograd.grad(y, x, y)
     alone = x.detach()[-1:].clone().requires_grad_()
     for result, expected in zip((y, x_grad), run(function, [alone], y.detach()[-1:].clone()), strict=True):
@@ -48,6 +50,7 @@ def test_one_axis_above_65535(name, shape):
         check_last_sample(CALLS[name], x.detach())
         return
     grad = torch.randn_like(CALLS[name](x))
+    assert launched
     on_cpu = run(CALLS[name], [x.detach().cpu().requires_grad_()], grad.cpu())
     for result, expected in zip(run(CALLS[name], [x], grad), on_cpu, strict=True):
         torch.testing.assert_close(result.cpu(), expected, rtol=1e-9, atol=1e-9)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tritonops as T
-from tests.harness import DEVICE, assert_near, assert_same_bits, exact
+from tests.harness import DEVICE, assert_near, assert_same_bits, exact, launched
 
 pytest.importorskip("expecttest")  # torch's test package imports it
 from torch.testing._internal.common_methods_invocations import op_db
@@ -50,6 +50,7 @@ def test_samples(info):
         if expected.numel():
             grad = torch.randn_like(results)
             assert_near(torch.autograd.grad(results, x, grad)[0], torch.autograd.grad(expected, double, exact(grad))[0])
+    assert launched
 
 
 @pytest.mark.parametrize("info", [info for info in INFOS if info.error_inputs_func], ids=lambda info: info.full_name)
