@@ -8,11 +8,12 @@ import contextlib
 import copy
 import itertools
 import multiprocessing
+import operator
 import re
+import statistics
 import time
 import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from tqdm import tqdm
 import tritonops
 from tritonops.bench.timing import stamp
 
+EXECUTIONS = ("eager", "graphed", "compiled")  # "graphed" is the eager step as one CUDA graph, free of host time
 # name -> (large batch, one sample's shape)
 MODELS = {
     "inception_v3": (128, (3, 299, 299)),
@@ -69,19 +71,30 @@ def make_inputs(case: Case) -> list[tuple[Any, ...]]:
 
 
 def make_step(model: torch.nn.Module, case: Case, inputs: list[tuple[Any, ...]]) -> Callable[[], None]:
-    trains, cycle = case.mode == "train", itertools.cycle(inputs)
+    trains, cycle, options = case.mode == "train", itertools.cycle(inputs), {}
     optimizer = torch.optim.SGD(model.parameters(), 1e-6)
-    run = torch.compile(model) if case.execution == "compiled" else model
+    if case.execution == "compiled" and "fpn" in case.model:
+        model.backbone.compile(dynamic=True)  # the rest is box logic, which breaks the graph
+    elif case.execution == "compiled":
+        options = {"num_flow_updates": 3} if "raft" in case.model else {}  # all 12 take many minutes to compile
+        model = torch.compile(model)
 
     def step() -> None:
         with torch.set_grad_enabled(trains), torch.autocast("cuda", torch.bfloat16):
-            outputs = run(*next(cycle))
+            outputs = model(*next(cycle), **options)
         if trains:
             sum(output.float().mean() for output in tree_leaves(outputs) if output is not None).backward()
             optimizer.step()
             optimizer.zero_grad()
 
     return step
+
+
+def graphed(step: Callable[[], None]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
 
 
 _steps: dict[Case, list[Callable[[], None]]] = {}
@@ -91,15 +104,14 @@ def prepare(case: Case, gpu_turn: Any) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch._dynamo.config.recompile_limit = 64
-    model = build(case.model).cuda().train(case.mode == "train")
-    model.to(memory_format=torch.channels_last_3d if case.model == "s3d" else torch.channels_last)
+    with torch.device("cuda"):
+        model = build(case.model).train(case.mode == "train")
+    model.to("cuda", memory_format=torch.channels_last_3d if case.model == "s3d" else torch.channels_last)
     if case.model == "inception_v3" and case.batch == 1:
         model.AuxLogits.eval()  # its batch norm would see one value per channel
     inputs = make_inputs(case)
     _steps[case] = [make_step(twin, case, inputs) for twin in (model, tritonops.accelerate(copy.deepcopy(model)))]
-    with (
-        gpu_turn if case.batch > 1 and case.execution == "eager" and case.mode == "train" else contextlib.nullcontext()
-    ):
+    with contextlib.nullcontext() if case.execution == "compiled" else gpu_turn:
         for step in _steps[case] * len(inputs):
             step()
         torch.cuda.empty_cache()
@@ -107,9 +119,11 @@ def prepare(case: Case, gpu_turn: Any) -> None:
 
 def measure(case: Case) -> dict[str, Any]:
     steps, times, peaks = _steps.pop(case), ([], []), [0.0, 0.0]
-    # Long bursts let the host run ahead of the GPU, as it does in a training loop.
-    burst, deadline = 4 if case.batch == 1 else 8, time.perf_counter() + 1
-    while len(times[0]) < (5 if case.batch == 1 else 2) or time.perf_counter() < deadline:
+    if case.execution == "graphed":
+        steps = [graphed(step) for step in steps]
+    # Bursts let the host run ahead of the GPU, as it does in a training loop.
+    burst, deadline = 4, time.perf_counter() + (1.5 if case.execution == "eager" else 0.3)
+    while len(times[0]) < 3 or time.perf_counter() < deadline:
         for side, step in enumerate(steps):  # in turns, so that drift hits both alike
             torch.cuda.reset_peak_memory_stats()
             held, start = torch.cuda.memory_allocated(), time.perf_counter()
@@ -120,34 +134,47 @@ def measure(case: Case) -> dict[str, Any]:
             peaks[side] = (torch.cuda.max_memory_allocated() - held) / 1e6
     del steps, step
     torch.cuda.empty_cache()
-    theirs, ours = map(min, times)
-    figures = {
-        "torch_ms": theirs,
-        "ours_ms": ours,
-        "speedup": theirs / ours,
-        "torch_peak_mb": peaks[0],
-        "ours_peak_mb": peaks[1],
-    }
+    theirs, ours = map(statistics.median, times)
+    figures = {"torch_ms": theirs, "ours_ms": ours, "speedup": statistics.median(map(operator.truediv, *times))}
+    if case.execution != "graphed":
+        figures |= {"torch_peak_mb": peaks[0], "ours_peak_mb": peaks[1]}
     return case._asdict() | {name: round(value, 3) for name, value in figures.items()}
+
+
+def all_cases() -> Iterator[Case]:
+    for execution, large, mode, name in itertools.product(EXECUTIONS, (True, False), ("train", "infer"), MODELS):
+        if execution != "graphed" or (mode == "train" and name not in ("raft_large", "retinanet_resnet50_fpn")):
+            yield Case(name, MODELS[name][0] if large else 1, mode, execution)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--filter", default="", help='a regular expression on "model batch mode execution"')
-    parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--workers", type=int, default=8)
+    parser.add_argument("--budget", type=float, help="seconds to warm up; workers that need longer are left out")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/models.csv")
     options = parser.parse_args()
-    kinds = list(itertools.product(("eager", "compiled"), (True, False), ("train", "infer"), MODELS))
-    cases = [Case(name, MODELS[name][0] if large else 1, mode, execution) for execution, large, mode, name in kinds]
-    cases = [case for case in cases if re.search(options.filter, " ".join(map(str, case)))]
+    cases = [case for case in all_cases() if re.search(options.filter, " ".join(map(str, case)))]
     context, records = multiprocessing.get_context("spawn"), []
     with context.Manager() as manager:
-        pools, gpu_turn = [ProcessPoolExecutor(1, context) for _ in range(options.workers)], manager.Semaphore(3)
+        pools, gpu_turn = [context.Pool(1) for _ in range(min(options.workers, len(cases)))], manager.Semaphore(4)
         assigned = list(zip(cases, itertools.cycle(pools)))
-        for future in tqdm([pool.submit(prepare, case, gpu_turn) for case, pool in assigned], "warming up"):
-            future.result()
+        warming = {case: pool.apply_async(prepare, (case, gpu_turn)) for case, pool in assigned}
+        deadline = time.monotonic() + (options.budget or 1e6)
+        for result in tqdm(warming.values(), "warming up"):
+            result.wait(max(deadline - time.monotonic(), 0))
+        late = {pool for case, pool in assigned if not warming[case].ready()}
+        for pool in late:
+            pool.terminate()
         for case, pool in tqdm(assigned, "timing"):
-            records.append(pool.submit(measure, case).result())
+            try:
+                if pool in late:
+                    raise TimeoutError("not warm within the budget")
+                warming[case].get()
+                records.append(pool.apply(measure, (case,)))
+            except Exception as error:  # one case must not cost the minutes that the others compiled for
+                tqdm.write(f"Left out: {case}: {error!r:.1000}")
+                continue
             pd.DataFrame(records).assign(measured_on=stamp()).to_csv(options.out, index=False)
     print(tabulate(records, "keys", "github", floatfmt=".2f"))
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops.ops import lrn, nearest, pooling, sampling
+from tritonops.ops import lrn, nearest, sampling
 from tritonops.ops.padding import PAD, PAD_TRANSFORM
+from tritonops.ops.pooling import POOL, POOL_LP, TORCH_POOLS
 from tritonops.runtime.dispatch import dispatch
 
 Ints = int | Sequence[int]
@@ -33,7 +34,9 @@ def max_pool1d(
     return_indices: bool = False,
 ) -> Any:
     """As `torch.nn.functional.max_pool1d`."""
-    return dispatch(pooling.MAX_POOL[0], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices))
+    return dispatch(
+        TORCH_POOLS["max_pool1d"], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    )
 
 
 def max_pool2d(
@@ -46,7 +49,9 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """As `torch.nn.functional.max_pool2d`."""
-    return dispatch(pooling.MAX_POOL[1], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices))
+    return dispatch(
+        TORCH_POOLS["max_pool2d"], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    )
 
 
 def max_pool3d(
@@ -59,7 +64,9 @@ def max_pool3d(
     return_indices: bool = False,
 ) -> Any:
     """As `torch.nn.functional.max_pool3d`."""
-    return dispatch(pooling.MAX_POOL[2], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices))
+    return dispatch(
+        TORCH_POOLS["max_pool3d"], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    )
 
 
 def avg_pool1d(
@@ -71,7 +78,7 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Tensor:
     """As `torch.nn.functional.avg_pool1d`."""
-    return dispatch(pooling.AVG_POOL[0], (input,), (kernel_size, stride, padding, ceil_mode, count_include_pad))
+    return dispatch(TORCH_POOLS["avg_pool1d"], (input,), (kernel_size, stride, padding, ceil_mode, count_include_pad))
 
 
 def avg_pool2d(
@@ -85,7 +92,9 @@ def avg_pool2d(
 ) -> Tensor:
     """As `torch.nn.functional.avg_pool2d`."""
     return dispatch(
-        pooling.AVG_POOL[1], (input,), (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+        TORCH_POOLS["avg_pool2d"],
+        (input,),
+        (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override),
     )
 
 
@@ -100,7 +109,9 @@ def avg_pool3d(
 ) -> Tensor:
     """As `torch.nn.functional.avg_pool3d`."""
     return dispatch(
-        pooling.AVG_POOL[2], (input,), (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+        TORCH_POOLS["avg_pool3d"],
+        (input,),
+        (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override),
     )
 
 
@@ -108,51 +119,51 @@ def lp_pool1d(
     input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
 ) -> Tensor:
     """As `torch.nn.functional.lp_pool1d`."""
-    return dispatch(pooling.LP_POOL[0], (input,), (norm_type, kernel_size, stride, ceil_mode))
+    return dispatch(TORCH_POOLS["lp_pool1d"], (input,), (norm_type, kernel_size, stride, ceil_mode))
 
 
 def lp_pool2d(
     input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
 ) -> Tensor:
     """As `torch.nn.functional.lp_pool2d`."""
-    return dispatch(pooling.LP_POOL[1], (input,), (norm_type, kernel_size, stride, ceil_mode))
+    return dispatch(TORCH_POOLS["lp_pool2d"], (input,), (norm_type, kernel_size, stride, ceil_mode))
 
 
 def lp_pool3d(
     input: Tensor, norm_type: float, kernel_size: Ints, stride: Ints | None = None, ceil_mode: bool = False
 ) -> Tensor:
     """As `torch.nn.functional.lp_pool3d`."""
-    return dispatch(pooling.LP_POOL[2], (input,), (norm_type, kernel_size, stride, ceil_mode))
+    return dispatch(TORCH_POOLS["lp_pool3d"], (input,), (norm_type, kernel_size, stride, ceil_mode))
 
 
 def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
     """As `torch.nn.functional.adaptive_avg_pool1d`."""
-    return dispatch(pooling.ADAPTIVE_AVG_POOL[0], (input,), (output_size,))
+    return dispatch(TORCH_POOLS["adaptive_avg_pool1d"], (input,), (output_size,))
 
 
 def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     """As `torch.nn.functional.adaptive_avg_pool2d`."""
-    return dispatch(pooling.ADAPTIVE_AVG_POOL[1], (input,), (output_size,))
+    return dispatch(TORCH_POOLS["adaptive_avg_pool2d"], (input,), (output_size,))
 
 
 def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
     """As `torch.nn.functional.adaptive_avg_pool3d`."""
-    return dispatch(pooling.ADAPTIVE_AVG_POOL[2], (input,), (output_size,))
+    return dispatch(TORCH_POOLS["adaptive_avg_pool3d"], (input,), (output_size,))
 
 
 def adaptive_max_pool1d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """As `torch.nn.functional.adaptive_max_pool1d`."""
-    return dispatch(pooling.ADAPTIVE_MAX_POOL[0], (input,), (output_size, return_indices))
+    return dispatch(TORCH_POOLS["adaptive_max_pool1d"], (input,), (output_size, return_indices))
 
 
 def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """As `torch.nn.functional.adaptive_max_pool2d`."""
-    return dispatch(pooling.ADAPTIVE_MAX_POOL[1], (input,), (output_size, return_indices))
+    return dispatch(TORCH_POOLS["adaptive_max_pool2d"], (input,), (output_size, return_indices))
 
 
 def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """As `torch.nn.functional.adaptive_max_pool3d`."""
-    return dispatch(pooling.ADAPTIVE_MAX_POOL[2], (input,), (output_size, return_indices))
+    return dispatch(TORCH_POOLS["adaptive_max_pool3d"], (input,), (output_size, return_indices))
 
 
 def pool(
@@ -177,7 +188,7 @@ def pool(
     p, signed: "lp" is the true p-norm; `signed` sums plain powers and keeps the sign in the root.
     """
     arguments = (kind, kernel_size, stride, padding, dilation, convention, count_include_pad, p, signed)
-    return dispatch(pooling.POOL_LP if kind == "lp" else pooling.POOL, (input,), arguments)
+    return dispatch(POOL_LP if kind == "lp" else POOL, (input,), arguments)
 
 
 def interpolate(

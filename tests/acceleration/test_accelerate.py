@@ -271,6 +271,28 @@ assert torch.equal(model(x), torch.compile(model, fullgraph=True, backend="aot_e
 """)
 
 
+def test_a_part_first_compiled_during_a_forward_is_routed():
+    python("""
+import torch, tritonops
+from tests.harness import randn
+tritonops.acceleration.inductor.SMALL, graphs = 0, []
+part = torch.nn.Sequential(torch.nn.MaxPool2d(3, 2, 1))
+model = tritonops.accelerate(torch.nn.Sequential(part))
+part.compile(backend=lambda graph, _: graphs.append(graph.code) or graph)
+model(randn(1, 2, 5, 5).requires_grad_())
+assert "tritonops.window_argmax" in graphs[0], graphs
+""")
+
+
+def test_a_layer_follows_its_attributes_and_hooks():
+    layer, x = T.accelerate(nn.MaxPool2d(2)), images()
+    for kernel_size in (2, 2, 3, 3, 2):
+        layer.kernel_size = kernel_size
+        assert launches_of(layer, x) == 1 and torch.equal(layer(x), F.max_pool2d(x, kernel_size, 2))
+    layer.register_forward_hook(lambda _, __, result: -result)
+    assert torch.equal(layer(x), -F.max_pool2d(x, 2))
+
+
 DDP = """
 import copy, sys, torch, tritonops
 from tests import harness

@@ -1,6 +1,8 @@
 """Compiling for a GPU that is not there. Run in a process without the interpreter."""
 
+import ctypes
 import random
+import re
 
 import torch
 
@@ -17,11 +19,19 @@ def claim_meta_tensors():
     support._tensor_refusal = lambda tensor, dtypes, _: None if tensor.dtype in dtypes else "dtype"
 
 
-def sources(op, shape, arguments, variant, mode="train"):
+def launches(op, shape, arguments, variant, mode="train"):
     workload = {"op": op, "shape": shape, "args": arguments, "grid": {"kind": "random", "size": shape[2:]}}
     calls = record_row(Row("", workload, variant, mode), "meta", dry=True)
     steps = [step for call in calls for step in call.op.plan(call.attrs, buffers_of(call.tensors), {}).steps]
-    return {step.source for step in steps if isinstance(step, Launch)}
+    return {step.source: step for step in steps if isinstance(step, Launch)}
+
+
+def assert_takes_our_parameters(ptx, launch):
+    """The driver trusts us on the parameters' sizes and order."""
+    declared = re.findall(r"\.param \.[a-z](\d+)( \.ptr)?", ptx.split(".entry")[1].split(")")[0])
+    slots, numbers = launch.parameters()
+    passed = [("64", " .ptr")] * len(slots) + [(str(8 * ctypes.sizeof(number)), "") for number in numbers]
+    assert declared == passed + [("64", " .ptr")] * 2
 
 
 CALLS = {
@@ -45,8 +55,11 @@ def compile_all(capability, variants):
     for op, arguments in CALLS.items():
         for variant in variants:
             torch.use_deterministic_algorithms(op == "spatial_transformer")
-            for source in sources(op, [2, 16, 24, 32], arguments, variant):
-                ptx = source.compile(capability).asm["ptx"]
+            for source, launch in launches(op, [2, 16, 24, 32], arguments, variant).items():
+                kernel = source.compile(capability)
+                ptx, needs = kernel.asm["ptx"], kernel.metadata
+                assert_takes_our_parameters(ptx, launch)
+                assert needs.global_scratch_size == needs.profile_scratch_size == 0
                 assert f"sm_{capability}" in ptx
                 assert ("atom." in ptx or "red.global" in ptx) == (source.name == "sample_backward_kernel")
                 names.add(source.name)
@@ -60,4 +73,4 @@ def count_kernels():
         for variant in ("fp32-nchw", "bf16-nchw", "bf16-nhwc"):
             shapes = [[draw.randint(1, 16), 16, draw.randint(8, 200), draw.randint(8, 200)] for _ in range(200)]
             arguments = {name: value for name, value in arguments.items() if name != "return_indices"}
-            print(op, variant, len(set().union(*(sources(op, shape, arguments, variant) for shape in shapes))))
+            print(op, variant, len(set().union(*(launches(op, shape, arguments, variant) for shape in shapes))))

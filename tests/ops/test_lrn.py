@@ -36,7 +36,9 @@ def test_an_outlier_spoils_no_far_channel(outlier, place, backend):
     assert y[1, 20, 2, 7].item() == pytest.approx(9.9257, abs=1e-4)
     torch.testing.assert_close(exact(y)[:, 8:], expected[:, 8:], rtol=2e-6, atol=0)
     torch.testing.assert_close(exact(x.grad)[:, 8:], double.grad[:, 8:], rtol=2e-6, atol=0)
-    assert launched == (["LrnCall", "lrn_repair_kernel"] if backend == "cudnn" else ["lrn_kernel"]) * 2
+    assert (
+        launched == (["LrnCall", "lrn_scan_kernel", "lrn_repair_kernel"] if backend == "cudnn" else ["lrn_kernel"]) * 2
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,22 +6,37 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 import tritonops.nn
 from tritonops.acceleration.routing import ROUTES
-from tritonops.acceleration.scope import run_in_scope, run_watched, swaps
+from tritonops.acceleration.scope import run_in_scope, run_watched, swaps, thread
+from tritonops.ops.pooling import TORCH_POOLS
+from tritonops.runtime.signatures import recall
 
 Model = TypeVar("Model", bound=nn.Module)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # they have no forward
-_LAYERS = {name for name in vars(tritonops.nn) if name in nn.modules.__all__}
+_LAYERS = {name: layer for name, layer in vars(tritonops.nn).items() if name in nn.modules.__all__}
+# torch's pooling layer -> (the operator, the attributes that are its arguments)
+_POOLS = {
+    getattr(nn, name): (TORCH_POOLS[layer.function], layer.keywords)
+    for name, layer in _LAYERS.items()
+    if "Pool" in name
+}
 _NAMES = frozenset(name for name, _ in ROUTES.values())
 
 
 def _forward(module: nn.Module, run: Callable[..., Any], earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`earlier` is a `forward` that was already set on the instance, or None."""
-    if earlier is None:
-        return run(type(module).forward, module, *args, **kwargs)
-    return run(earlier, *args, **kwargs)
+    if earlier is not None:
+        return run(earlier, *args, **kwargs)
+    if not is_dynamo_compiling():  # short cuts, each worth a percent of a step at batch 1
+        if not kwargs and (pool := _POOLS.get(type(module))):
+            if warm := recall(pool[0], tuple(map(vars(module).get, pool[1])), args):
+                return warm(*args)[0]
+        elif thread.routes and run is run_in_scope:
+            return type(module).forward(module, *args, **kwargs)
+    return run(type(module).forward, module, *args, **kwargs)
 
 
 def _replicate(module: nn.Module) -> nn.Module:

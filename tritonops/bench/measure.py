@@ -81,9 +81,10 @@ def _reference(row: Row, inputs: Sequence[Tensor], grad: Tensor | None) -> tuple
     return run(peers.eager(row), exact, None if grad is None else grad[-1:].cpu().double().contiguous())
 
 
-def _check(label: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    # A coordinate's rounding moves a sample a little, and can move its gradient across a pixel's edge.
-    tolerances = [1e-2 if results[0].element_size() == 2 else 1e-3] * 2 + [5e-2]
+def _check(label: str, row: Row, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    # A coordinate's rounding can carry it across a pixel's edge, where its gradient jumps, as does a nearest sample.
+    jumps = row.op in SAMPLERS and row.arguments.get("mode") == "nearest"
+    tolerances = [5e-2 if jumps else 1e-2 if results[0].element_size() == 2 else 1e-3] * 2 + [5e-2]
     for result, wanted, tolerance in zip(results, expected, tolerances, strict=False):
         error = (result[-1:].cpu().double() - wanted).norm() / wanted.norm().clamp(min=1e-30)
         if not error <= tolerance:
@@ -99,7 +100,7 @@ def _prepare(number: int, row: Row, providers: Sequence[str]) -> None:
             with _settings(provider):
                 results = run(function, inputs, grad)
             if provider not in PEERS:  # torch's own is not always right
-                _check(f"{provider} on {row.label}", results, expected)
+                _check(f"{provider} on {row.label}", row, results, expected)
             _ready[number, provider] = function
     inputs = grad = results = None  # type: ignore[assignment]
     torch.cuda.empty_cache()

@@ -69,7 +69,7 @@ def _empty(shape: Any, like: Tensor) -> Tensor:
 
 def _through_bridge(call: Any) -> Callable[..., None]:
     step = call.bind(torch.cuda.current_device())
-    return lambda *tensors: step(torch.cuda.current_stream().cuda_stream, [*map(Tensor.data_ptr, tensors), None])
+    return lambda *tensors: step(torch.cuda.current_stream().cuda_stream, [*map(Tensor.data_ptr, tensors)])
 
 
 def _call(name: str, *arguments: Any) -> None:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from joblib import Parallel, delayed
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -40,9 +39,7 @@ class Trial(NamedTuple):
 
 
 def _compile(source: Source, capability: int) -> None:
-    """Into Triton's disk cache, where the sweep finds it. Triton 3.6 also compiles a launcher."""
-    kernel = source.compile(capability)
-    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+    source.compile(capability)  # into Triton's disk cache, where the sweep finds it
 
 
 def _agrees(results: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:

@@ -1,6 +1,7 @@
 """Device time by CUDA graph replay."""
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 import triton
 
 REPLAYS = 7
+WARM_UP = 0.05  # seconds
 
 
 class Timing(NamedTuple):
@@ -34,6 +36,11 @@ class Timer:
             finally:
                 graph.capture_end()
             events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
+            # The driver scrubs freed memory in the background, which slows the first replays by up to 15%.
+            warm = time.perf_counter() + (WARM_UP if self._graph is None else 0)
+            while time.perf_counter() < warm:
+                graph.replay()
+                self._stream.synchronize()
             graph.replay()
             events[0].record()
             for event in events[1:]:

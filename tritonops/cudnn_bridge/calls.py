@@ -9,7 +9,7 @@ import torch
 
 from tritonops.cudnn_bridge.build import load
 from tritonops.runtime.buffers import Buffer
-from tritonops.runtime.launch import Step
+from tritonops.runtime.driver import Step
 
 # cudnnDataType_t
 DATA_TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.int8: 3, torch.bfloat16: 9}
@@ -28,10 +28,9 @@ def _step(
 ) -> Step:
     signature = ctypes.c_void_p()
     describe(ctypes.byref(signature), *facts)
-    slots = [-1 if buffer is None else buffer.slot for buffer in buffers]
 
     def step(stream: int, addresses: Sequence[Any]) -> None:
-        launch(signature, device, stream, *[addresses[slot] for slot in slots])
+        launch(signature, device, stream, *[buffer and addresses[buffer.slot] for buffer in buffers])
 
     weakref.finalize(step, load().bridge_free, signature).atexit = False
     return step

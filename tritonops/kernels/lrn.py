@@ -101,14 +101,44 @@ def _run_peak(
 
 
 @triton.jit
+def lrn_scan_kernel(
+    source: tl.tensor,  # x, or the gradient
+    measures: tl.tensor,
+    lanes: tl.tensor,
+    extents: tl.tuple,
+    sizes: tl.tuple,  # (batch, channels, pixels)
+    strides: tl.tuple,
+    SPEC: tl.constexpr,
+) -> None:
+    """Each pixel's largest magnitude or, of a gradient, that over the peak of its quietest run of channels."""
+    VECTOR: tl.constexpr = SPEC.target.step[2]
+    first = tl.program_id(0).to(lanes.dtype) * SPEC.block
+    while first < lanes:
+        lane = tl.minimum(first + tl.arange(0, SPEC.block), lanes - 1)[:, None]
+        sample, pixel = unravel(lane, extents)
+        peak = widen(tl.zeros((SPEC.block, VECTOR), source.dtype.element_ty))
+        quietest = peak + float("inf")
+        run = tl.zeros([], lanes.dtype)
+        while run * SPEC.target.step[1] < sizes[1]:
+            here = _run_peak(source, strides, sizes, (sample, tl.zeros_like(sample) + run, pixel), SPEC.target)
+            peak, quietest = tl.maximum(peak, here), tl.minimum(quietest, tl.where(here > 0, here, quietest))
+            run += 1
+        if len(SPEC.spread.results):
+            peak = tl.where(peak < float("inf"), peak / quietest, peak)
+        tl.store(measures + lane * VECTOR + tl.arange(0, VECTOR)[None, :], peak)
+        first += tl.num_programs(0) * SPEC.block
+
+
+@triton.jit
 def lrn_repair_kernel(
     x: tl.tensor,
     grad: tl.tensor,
     target: tl.tensor,
-    peaks: tl.tensor,  # max |x| of each pixel: written going forward, read going backward
+    peaks: tl.tensor,  # the scan of x
+    contrasts: tl.tensor,  # and of the gradient
     lanes: tl.tensor,
     extents: tl.tuple,
-    sizes: tl.tuple,  # (batch, channels, pixels)
+    sizes: tl.tuple,
     strides: tl.tuple,
     alpha: tl.tensor,
     k: tl.tensor,
@@ -117,33 +147,16 @@ def lrn_repair_kernel(
     """Recomputes cuDNN's result for this program's pixels if one of them holds an outlier.
 
     cuDNN slides a running sum along the channels, so the rounding of one huge term stays in every
-    later channel. Going backward the terms hold the gradient too, so it is scanned as well.
+    later channel. Going backward the terms hold the gradient too.
     """
-    VECTOR: tl.constexpr = SPEC.target.step[2]
-    # From the far end, which cuDNN has just left in the cache.
-    lane = tl.maximum(lanes - 1 - program_lanes(lanes, SPEC.block), 0)[:, None]
-    sample, pixel = unravel(lane, extents)
-    peak = widen(tl.zeros((SPEC.block, VECTOR), x.dtype.element_ty))
-    quietest = peak + float("inf")
-    run = tl.zeros([], lanes.dtype)
-    while run * SPEC.target.step[1] < sizes[1]:
-        if grad is None:
-            here = _run_peak(x, strides[0], sizes, (sample, tl.zeros_like(sample) + run, pixel), SPEC.target)
-        else:
-            here = _run_peak(grad, strides[1], sizes, (sample, tl.zeros_like(sample) + run, pixel), SPEC.target)
-            quietest = tl.minimum(quietest, tl.where(here > 0, here, quietest))
-        peak = tl.maximum(peak, here)
-        run += 1
-
-    place = lane * VECTOR + tl.arange(0, VECTOR)[None, :]
-    if grad is None:
-        tl.store(peaks + place, peak)
-        sound = peak * peak * alpha <= k * TOLERATED
-    else:
-        x_peak = tl.load(peaks + place)
-        contrast = tl.maximum(peak / quietest * (2 * SPEC.beta), 1.0)
-        sound = (x_peak * x_peak * alpha * contrast <= k * TOLERATED) & (peak < float("inf"))
-    if tl.min(sound.to(tl.int32)) == 0:
+    lane = tl.minimum(program_lanes(lanes, SPEC.block), lanes - 1)[:, None]
+    place = lane * SPEC.target.step[2] + tl.arange(0, SPEC.target.step[2])[None, :]
+    peak = tl.load(peaks + place)
+    error = peak * peak * alpha
+    if grad is not None:
+        error *= tl.maximum(tl.load(contrasts + place) * (2 * SPEC.beta), 1.0)
+    if tl.min((error <= k * TOLERATED).to(tl.int32)) == 0:  # a NaN fails the test too
+        sample, pixel = unravel(lane, extents)
         run = tl.zeros([], lanes.dtype)
         while run * SPEC.target.step[1] < sizes[1]:
             _normalise(x, grad, target, (sample, tl.zeros_like(sample) + run, pixel), sizes, strides, alpha, k, SPEC)

@@ -115,19 +115,16 @@ def _pool(
     return summed(input, windows._replace(mean=kind == "avg", count_padding=bool(count_include_pad)))
 
 
-def _per_rank(stem: str, check: Callable[..., Call], autocast: str | None = None) -> tuple[Operator, ...]:
-    def operator(rank: int) -> Operator:
-        return Operator(
-            f"{stem}{rank}d", lambda *arguments: check(rank, *arguments), getattr(F, f"{stem}{rank}d"), autocast
-        )
-
-    return operator(1), operator(2), operator(3)
+def _for_rank(name: str, rank: int, check: Callable[..., Call]) -> Operator:
+    return Operator(
+        name, lambda *arguments: check(rank, *arguments), getattr(F, name), "fp32" if "lp" in name else None
+    )
 
 
-MAX_POOL = _per_rank("max_pool", _max_pool)
-AVG_POOL = _per_rank("avg_pool", _avg_pool)
-LP_POOL = _per_rank("lp_pool", _lp_pool, "fp32")
-ADAPTIVE_AVG_POOL = _per_rank("adaptive_avg_pool", _adaptive_avg_pool)
-ADAPTIVE_MAX_POOL = _per_rank("adaptive_max_pool", _adaptive_max_pool)
+TORCH_POOLS = {
+    (name := f"{check.__name__[1:]}{rank}d"): _for_rank(name, rank, check)
+    for check in (_max_pool, _avg_pool, _lp_pool, _adaptive_avg_pool, _adaptive_max_pool)
+    for rank in (1, 2, 3)
+}
 POOL = Operator("pool", _pool, plain.pool)
 POOL_LP = Operator("pool", _pool, plain.pool, "fp32")

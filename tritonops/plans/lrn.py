@@ -9,7 +9,7 @@ import triton
 
 from tritonops.cudnn_bridge.calls import LrnCall
 from tritonops.kernels.indexing import Rule
-from tritonops.kernels.lrn import LrnSpec, lrn_kernel, lrn_repair_kernel
+from tritonops.kernels.lrn import LrnSpec, lrn_kernel, lrn_repair_kernel, lrn_scan_kernel
 from tritonops.kernels.patches import Patch
 from tritonops.plans.axes import SAME, ceil_div, extents_of, merged, type_tag
 from tritonops.plans.gather import add_copy, made_dense
@@ -19,6 +19,8 @@ from tritonops.runtime.launch import Multiple, strides_for
 from tritonops.runtime.plan import Plan, config
 
 MAX_UNROLLED_SIZE = 33
+_OVERLAP_FROM = 1 << 22
+TRY = dict(programs=1 << 30, first=False, overlap=True)
 
 # CHANNELS: per lane. BYTES: the widest access.
 CONFIGS = [
@@ -110,6 +112,7 @@ def _launch(plan: Plan, axis: int, buffers: Sequence[Any], attrs: Any, peaks: Bu
     name = f"{'backward' if backward else 'forward'} {'channels-last' if split else 'planar'}"
     shape_class = f"{name} size={attrs.size} {type_tag(target)} vector={vector}"
     choice = plan.choose("lrn" if peaks is None else "lrn_repair", shape_class, CONFIGS, default, fits)
+    choice = TRY.get("config", choice)
     width = width_of(choice)
     spec = _spec(
         32 * choice.num_warps,
@@ -126,17 +129,28 @@ def _launch(plan: Plan, axis: int, buffers: Sequence[Any], attrs: Any, peaks: Bu
     if peaks is not None:
         del counts[axis]
     lanes = math.prod(counts)
-    sizes = (*target.shape[:-1], Multiple(target.shape[-1], width))
-    arguments = (
-        lanes,
-        extents_of(counts),
-        sizes,
-        tuple(strides_for(buffer, width) for buffer in buffers),
-        attrs.alpha / attrs.size,
-        attrs.k,
+    launch = functools.partial(plan.launch, programs=ceil_div(lanes, spec.block), warps=choice.num_warps, spec=spec)
+    where = lanes, extents_of(counts), (*target.shape[:-1], Multiple(target.shape[-1], width))
+    strides = tuple(strides_for(buffer, width) for buffer in buffers)
+    arguments = (*where, strides, attrs.alpha / attrs.size, attrs.k)
+    P, W = ceil_div(lanes, spec.block), choice.num_warps
+    if peaks is None:
+        plan.launch(lrn_kernel, P, W, buffers, arguments, spec)
+        return
+    contrasts = plan.empty(peaks.shape, peaks.dtype) if backward else None
+    plan.launch(
+        lrn_scan_kernel,
+        min(P, TRY["programs"]),
+        W,
+        (buffers[backward], contrasts or peaks),
+        (*where, strides[backward]),
+        spec,
     )
-    kernel, pointers = (lrn_kernel, buffers) if peaks is None else (lrn_repair_kernel, (*buffers, peaks))
-    plan.launch(kernel, ceil_div(lanes, spec.block), choice.num_warps, pointers, arguments, spec)
+    if TRY["first"]:
+        plan.steps[-2:] = plan.steps[-1], plan.steps[-2]
+    if target.numel >= _OVERLAP_FROM and TRY["overlap"]:
+        plan.overlap()
+    plan.launch(lrn_repair_kernel, P, W, (*buffers, peaks, contrasts), arguments, spec)
 
 
 def add_lrn(plan: Plan, x: Buffer, grad: Buffer | None, target: Buffer, attrs: Any) -> None:
@@ -159,7 +173,8 @@ def add_cudnn_lrn(
         buffer and made_dense(plan, buffer).view(shape, (shape[1] * shape[2], shape[2], 1))
         for buffer in (x, y, grad, result)
     ]
+    peaks = made_dense(plan, peaks)
     plan.steps.append(LrnCall(dense, attrs.size, attrs.alpha, attrs.beta, attrs.k))
-    _launch(plan, 1, (dense[0], dense[2], dense[3]), attrs, made_dense(plan, peaks))
+    _launch(plan, 1, (dense[0], dense[2], dense[3]), attrs, peaks)
     if result is not target:
         add_copy(plan, result.in_memory_order(True), target.in_memory_order(True))

@@ -1,7 +1,6 @@
 """From a public function to its route. A warm call is one look-up, an allocation and a launch."""
 
 import copy
-import functools
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tritonops.kernels.arithmetic import INTERPRETED
 from tritonops.runtime.op import Op
-from tritonops.runtime.signatures import cache, is_plain, is_traced, remember, signature
+from tritonops.runtime.signatures import Run, decided, recall
 
 _INTERPRETED = bool(INTERPRETED)
 
@@ -85,13 +84,7 @@ def resolve(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[An
             )
     if (dtype := _autocast_dtype(operator, tensors)) is not None:
         call = resolve(operator, _cast(dtype, tensors), arguments)
-        return Call(
-            call.op,
-            call.attrs,
-            lambda *inputs: dispatch(operator, _cast(dtype, inputs), arguments),
-            call.route,
-            call.reason,
-        )
+        return call._replace(compose=lambda *inputs: dispatch(operator, _cast(dtype, inputs), arguments))
     call = operator.check(*tensors, *arguments)
     if call.route == "torch":
         reason = call.reason
@@ -128,28 +121,21 @@ def dispatch(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[A
         if isinstance(tensors[0], Unrun):
             return operator, (tensors[0].tensor, *tensors[1:]), arguments
         return perform(resolve(operator, tensors, arguments), *tensors)
-    if is_traced():
-        return perform_watched(operator.name, resolve(operator, tensors, arguments), tensors)
-    key = signature(operator, arguments, tensors)
-    if (run := cache.get(key)) is None:
-        run = _prepare(key, operator, tensors, arguments)
-    return run(*tensors)[0]
+    if run := recall(operator, arguments, tensors):
+        return run(*tensors)[0]
+    return _dispatch_anew(operator, tensors, arguments)
 
 
-def _prepare(
-    key: Any, operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]
-) -> Callable[..., Any]:
-    if any(type(argument) is torch.Size for argument in arguments):  # marshal takes only plain tuples
-        arguments = tuple(tuple(argument) if type(argument) is torch.Size else argument for argument in arguments)
-        return lambda *inputs: (dispatch(operator, inputs, arguments),)
-    # The call may keep its arguments, and the caller's lists may change.
-    call = resolve(operator, tensors, arguments if key is None else copy.deepcopy(arguments))
-    if call.op is not None and call.compose is None and all(map(is_plain, tensors)):
-        run = call.op.eager(call.attrs, tensors)
-    else:
-        run = functools.partial(_perform_as_sequence, call)
-    return remember(key, run)
+def _dispatch_anew(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> Any:
+    if torch.Size in map(type, arguments):  # marshal takes only plain tuples
+        return dispatch(operator, tensors, tuple(tuple(a) if type(a) is torch.Size else a for a in arguments))
 
+    def decide() -> Run:
+        call = resolve(operator, tensors, copy.deepcopy(arguments))  # the caller's lists may change
+        if call.op is not None and call.compose is None:
+            return call.op.eager(call.attrs, tensors)
+        return lambda *inputs: (perform(call, *inputs),)
 
-def _perform_as_sequence(call: Call, *tensors: Tensor) -> tuple[Any]:
-    return (perform(call, *tensors),)
+    if run := decided(operator, arguments, tensors, decide):
+        return run(*tensors)[0]
+    return perform_watched(operator.name, resolve(operator, tensors, arguments), tensors)

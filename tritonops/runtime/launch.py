@@ -4,11 +4,11 @@ We state each argument's type and alignment ourselves. Triton's own rule special
 that happens to be 1 or a multiple of 16, which would compile anew for most new shapes.
 """
 
+import ctypes
 import functools
 import hashlib
 import importlib
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from tritonops.kernels.arithmetic import INTERPRETED
+from tritonops.runtime import driver
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer
 from tritonops.runtime.folders import make_triton_cache_writable
 
@@ -29,8 +30,7 @@ _TYPES = {
     torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64",
     torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64",
 }  # fmt: skip
-
-Step = Callable[[int, Sequence[Any]], None]  # takes a stream and the plan's addresses
+_NUMBERS = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float, "fp64": ctypes.c_double}
 
 
 @dataclass(frozen=True)
@@ -121,10 +121,18 @@ def capability_of(device: int) -> int:
 
 
 @functools.cache  # unbounded, since a CUDA graph may still hold an old kernel
-def _loaded(source: Source, device: int) -> tuple[Any, CompiledKernel]:
+def _loaded(source: Source, device: int) -> tuple[ctypes.c_void_p, int]:
+    """(the kernel, its bytes of shared memory)."""
     kernel = source.compile(capability_of(device))
-    with torch.cuda.device(device):
-        return kernel.run, kernel
+    return driver.load(kernel.kernel, kernel.name, device), kernel.metadata.shared
+
+
+def _numbers(kind: Any, value: Any) -> Iterator[Any]:
+    if isinstance(kind, tuple):
+        for pair in zip(kind, value, strict=True):
+            yield from _numbers(*pair)
+    elif kind != "constexpr":
+        yield _NUMBERS[kind](value)
 
 
 class Launch:
@@ -181,21 +189,15 @@ class Launch:
         self._constants.append((path, value))
         return "constexpr", value
 
-    def bind(self, device: int) -> Step:
+    def parameters(self) -> tuple[list[int], list[Any]]:
+        """What the binary takes: (the slots of its pointers, its numbers)."""
+        return [buffer.slot for buffer in self.buffers if buffer], list(_numbers(self._types, self._values))
+
+    def bind(self, device: int) -> driver.Step:
         if INTERPRETED:
             return self._interpret
-        launch, kernel = _loaded(self.source, device)
-        programs, values, function = self.programs, self._values, kernel.function
-        pick = operator.itemgetter(*(-1 if buffer is None else buffer.slot for buffer in self.buffers))
-        # What CompiledKernel[grid] ends in, less its profiler hooks and per-call look-ups.
-        settings: tuple[Any, ...] = (kernel.packed_metadata, None, None, None)
-        if triton.__version__.startswith("3.6."):  # skipping the scratch buffers saves another microsecond
-            launch, settings = launch.launch, (False, False, None, None, *settings)
-
-        def step(stream: int, addresses: Sequence[Any]) -> None:
-            launch(programs, 1, 1, stream, function, *settings, *pick(addresses), *values)
-
-        return step
+        function, shared = _loaded(self.source, device)
+        return driver.launcher(function, self.programs, 32 * self.source.num_warps, shared, *self.parameters())
 
     def _interpret(self, _stream: int, tensors: Sequence[Any]) -> None:
         from tritonops.runtime.interpreter import interpret

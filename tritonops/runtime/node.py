@@ -39,22 +39,24 @@ def _keep_result(ctx: Any, result: Tensor) -> Tensor:
 
 
 class Node(_SingleLevelFunction):
-    """The autograd node of any Op. This base class's `apply` is the bare C++ one."""
+    """The autograd node of any Op. This base class's `apply` is the bare C++ one.
+
+    It sets ctx's fields itself: amid a model's other work each Python call costs microseconds.
+    """
 
     @staticmethod
     def forward(ctx: Any, site: Site, *tensors: Tensor) -> tuple[Tensor, ...]:
         op, outputs = site.op, tuple(site.run(*tensors))
-        ctx.site = site
+        ctx.site, ctx.materialize_grads = site, False
         saved = op.save(site.attrs, tensors, outputs)
         if op.reuses_result:
             saved = (*saved, _keep_result(ctx, outputs[0]))
         if saved:
-            ctx.save_for_backward(*saved)
+            ctx.to_save = tuple(saved)
             if forward_ad._current_level >= 0:
                 ctx.save_for_forward(*saved)
-        ctx.set_materialize_grads(False)
         if op.outputs > op.differentiable:
-            ctx.mark_non_differentiable(*outputs[op.differentiable :])
+            ctx.non_differentiable = outputs[op.differentiable :]
         return outputs
 
     @staticmethod
@@ -75,3 +77,9 @@ class Node(_SingleLevelFunction):
         with forward_ad._set_fwd_grad_enabled(True) if nested else contextlib.nullcontext():
             saved = [forward_ad.unpack_dual(t).primal for t in ctx.saved_tensors]
             return *op.jvp(ctx, saved, *tangents), *(None,) * (op.outputs - op.differentiable)
+
+
+def node_named(name: str) -> Any:
+    node: Any = type(name, (Node,), {})
+    node._backward_cls.apply = Node.backward  # what the engine calls, less a search for `backward` or `vjp`
+    return node

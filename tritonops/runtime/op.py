@@ -14,12 +14,11 @@ from torch.compiler import is_dynamo_compiling
 from tritonops.kernels.arithmetic import INTERPRETED
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import Buffer, Layout, buffers_of, dense_strides
-from tritonops.runtime.node import Node, Site
+from tritonops.runtime.node import Site, node_named
 from tritonops.runtime.plan import Plan, allocator
-from tritonops.runtime.signatures import cache, is_traced, remember, signature
+from tritonops.runtime.signatures import Run, cache, decided, recall, remember, signature
 
 Tensors = Sequence[Tensor]
-Run = Callable[..., Tensors]
 
 MAX_ELEMENTS = 2**38  # of a result: what one grid of programs can cover
 
@@ -86,7 +85,7 @@ class Op:
         _LIBRARY.define(f"{name}({', '.join(parameters)}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.tritonops, name).default
         OPS[self.overload] = self
-        self._apply = type(name.title().replace("_", ""), (Node,), {}).apply  # type: ignore[attr-defined]
+        self._apply = node_named(name.title().replace("_", "")).apply
         for device in ("CUDA", "CPU") if INTERPRETED else ("CUDA",):
             _LIBRARY.impl(name, self._unpacked(lambda attrs, *tensors: self.bound(attrs, tensors)(*tensors)), device)
         _LIBRARY.impl(name, self._unpacked(self._autograd), "Autograd")
@@ -94,9 +93,13 @@ class Op:
         torch.library.register_vmap(self.overload, self._vmap, lib=_LIBRARY)
 
     def __call__(self, attrs: Any, *tensors: Tensor) -> Tensors:
-        if is_dynamo_compiling() or is_traced() or (key := signature(self, tuple(attrs), tensors)) is None:
+        if is_dynamo_compiling():
             return self._dispatched(attrs, *tensors)
-        return (cache.get(key) or remember(key, self.eager(attrs, tensors)))(*tensors)
+        run = recall(self, tuple(attrs), tensors) or self._decided(attrs, tensors)
+        return run(*tensors) if run else self._dispatched(attrs, *tensors)
+
+    def _decided(self, attrs: Any, tensors: Tensors) -> Run | None:
+        return decided(self, tuple(attrs), tensors, lambda: self.eager(attrs, tensors))
 
     def eager(self, attrs: Any, tensors: Tensors) -> Run:
         """The cheapest way to run on plain tensors like these: it skips torch's dispatcher."""
@@ -157,8 +160,8 @@ class Op:
 
         torch.library.register_autograd has no forward mode, and fails under torch.func.grad.
         """
-        if not is_traced() and signature(self, tuple(attrs), tensors) is not None:
-            return self(attrs, *tensors)  # a compiled graph at run time: no second trip through the dispatcher
+        if run := recall(self, tuple(attrs), tensors) or self._decided(attrs, tensors):
+            return run(*tensors)  # a compiled graph at run time: no second trip through the dispatcher
         modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
         def below(*tensors: Tensor) -> Tensors:

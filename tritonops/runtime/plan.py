@@ -11,7 +11,8 @@ from torch import Tensor
 from tritonops.kernels.arithmetic import INTERPRETED
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import Buffer, Layout, dense_strides
-from tritonops.runtime.launch import Launch, Step
+from tritonops.runtime.driver import Step, side_by_side
+from tritonops.runtime.launch import Launch
 
 
 class Bindable(Protocol):
@@ -53,6 +54,7 @@ class Plan:
         self._tuned = tuned
         self._allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]] = []
         self._zeroed: list[int] = []
+        self._overlapped: list[int] = []
         self.outputs = tuple(self.empty(*result) for result in results)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Buffer:
@@ -86,17 +88,24 @@ class Plan:
         if programs:
             self.steps.append(Launch(kernel, programs, num_warps, *arguments, reach=reach))  # type: ignore[misc]
 
+    def overlap(self) -> None:
+        """Lets the last two steps run at once."""
+        self._overlapped.insert(0, len(self.steps) - 2)
+
     def bind(self, device: torch.device, empty: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
         """Compiles the plan into a function from its inputs to its outputs."""
         index, allocations, zeroed = device.index, self._allocations, self._zeroed
         steps = [step.bind(index) for step in self.steps]
+        for first in () if INTERPRETED else self._overlapped:
+            steps[first : first + 2] = [side_by_side(steps[first], steps[first + 1], index)]
         outputs = slice(len(self.inputs), len(self.inputs) + len(self.outputs))
         on_gpu, address = not INTERPRETED, Tensor.data_ptr
+        several_gpus = on_gpu and torch.cuda.device_count() > 1
         if on_gpu:  # a CPU build of torch has neither
             current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
         def run(*inputs: Tensor) -> list[Tensor]:
-            if on_gpu and current_device() != index:
+            if several_gpus and current_device() != index:
                 with torch.cuda.device(index):
                     return run(*inputs)
             tensors = [*inputs]
@@ -105,7 +114,7 @@ class Plan:
             for slot in zeroed:
                 tensors[slot].zero_()
             if on_gpu:
-                stream, addresses = current_stream(index), [*map(address, tensors), None]
+                stream, addresses = current_stream(index), [*map(address, tensors)]
             else:
                 stream, addresses = 0, tensors  # type: ignore[assignment]
             for step in steps:
@@ -114,10 +123,10 @@ class Plan:
 
         def run_simple(x: Tensor) -> list[Tensor]:
             """`run` for one input, one output and one launch: a tenth less host time."""
-            if current_device() != index:
+            if several_gpus and current_device() != index:
                 return run(x)
             y = empty(*allocations[0])
-            steps[0](current_stream(index), (x.data_ptr(), y.data_ptr(), None))
+            steps[0](current_stream(index), (x.data_ptr(), y.data_ptr()))
             return [y]
 
         is_simple = on_gpu and not zeroed and len(self.inputs) == len(allocations) == len(steps) == 1

@@ -1,6 +1,6 @@
 """The cache of everything that is decided once per signature, and the tests that guard it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from marshal import dumps
 from typing import Any
 
@@ -13,14 +13,48 @@ from torch._C import (
     _len_torch_dispatch_stack,
     is_grad_enabled,
 )
+from torch._C._dynamo.guards import TensorGuards  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
 from tritonops.runtime import tables
 
 CACHE_SIZE = 4096
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+RECENT = 8  # signatures per function and arguments that `recall` tries
+
+Run = Callable[..., Sequence[Tensor]]
 
 cache: dict[Any, Any] = {}
+
+
+def recall(owner: object, arguments: tuple[Any, ...], tensors: Sequence[Tensor]) -> Run | None:
+    """A short cut past `is_traced` and `signature`, at a third of their cost.
+
+    torch's guard compares types, shapes, strides, devices and dispatch keys, which include autocast,
+    tracing and torch.func.
+    """
+    try:
+        key = owner, dumps(arguments, 2), is_grad_enabled(), forward_ad._current_level, _len_torch_dispatch_stack()
+    except ValueError:
+        return None
+    for matches, run in cache.get(key, ()):
+        if matches(*tensors):
+            for tensor in tensors:
+                if tensor.data_ptr() & 15:
+                    return None
+            return run
+    return None
+
+
+def decided(owner: object, arguments: tuple[Any, ...], tensors: Sequence[Tensor], decide: Callable[[], Run]) -> Any:
+    """`decide()`, once per signature, or None if the call has no signature."""
+    if is_traced() or (key := signature(owner, arguments, tensors)) is None:
+        return None
+    run = cache.get(key) or remember(key, decide())
+    if not any(tensor.data_ptr() & 15 for tensor in tensors):
+        guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        remember((*key[:4], 0), ((guard.check, run), *cache.get((*key[:4], 0), ())[: RECENT - 1]))
+    return run
 
 
 def signature(owner: object, arguments: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
@@ -28,7 +62,7 @@ def signature(owner: object, arguments: tuple[Any, ...], tensors: Sequence[Tenso
     autocast = _is_any_autocast_enabled() and (torch.is_autocast_enabled("cuda"), torch.is_autocast_enabled("cpu"))
     try:
         # marshal is quick, takes lists, tells 2 from 2.0 and 0.0 from -0.0, and finds a NaN again.
-        key = (owner, dumps(arguments, 2), is_grad_enabled(), autocast, forward_ad._current_level)
+        key = (owner, dumps(arguments, 2), is_grad_enabled(), forward_ad._current_level, autocast)
         for t in tensors:
             if type(t) not in PLAIN_TYPES or t.is_neg() or not (address := t.data_ptr()):
                 return None
