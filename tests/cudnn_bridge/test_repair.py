@@ -1,4 +1,4 @@
-"""The repair kernel on its own, behind a stand-in for cuDNN that writes NaN everywhere."""
+"""The scan and the repair that make cuDNN's LRN right."""
 
 import math
 
@@ -6,10 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import tritonops as T
 from tests.harness import assert_near, exact, randn
+from tritonops.bench.workloads import run
 from tritonops.cudnn_bridge.calls import LrnCall
 from tritonops.ops.lrn import Norm, cudnn_lrn, cudnn_lrn_backward
-from tritonops.runtime import signatures
+from tritonops.plans import lrn
+from tritonops.runtime import signatures, tables
+from tritonops.runtime.plan import Plan, config
 
 
 @pytest.mark.parametrize(
@@ -17,6 +21,8 @@ from tritonops.runtime import signatures
 )
 def test_only_tiles_with_an_outlier_are_recomputed(place, outlier, monkeypatch, request):
     monkeypatch.setattr(LrnCall, "bind", lambda *_: lambda *_: None)  # results stay NaN-filled
+    monkeypatch.setattr(lrn, "_OVERLAP_FROM", 0)
+    monkeypatch.setattr(Plan, "choose", lambda *_: config(PROGRAMS=2))  # each takes several tiles
     signatures.cache.clear()
     request.addfinalizer(signatures.cache.clear)
     x, grad, attrs = randn(2, 40, 515), randn(2, 40, 515), Norm(5, 1e-4, 0.75, 1.0, False)
@@ -28,3 +34,26 @@ def test_only_tiles_with_an_outlier_are_recomputed(place, outlier, monkeypatch, 
     assert_near(x_grad[1, 8:, 514], torch.autograd.grad(expected, double, exact(grad))[0][1, 8:, 514])
     assert_near(y[1, :, 514], expected[1, :, 514] * (1 if place == "input" else math.nan))
     assert y[0].isnan().all() and x_grad[0].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("captured", [False, True])
+@pytest.mark.parametrize("scan", lrn.SCAN_CONFIGS, ids=lambda scan: str(scan.kwargs["PROGRAMS"]))
+def test_a_scan_beside_cudnn_keeps_to_the_streams_order(scan, captured, monkeypatch, request):
+    table = {("lrn_scan", f"{way} bytes=4"): tables.entry_of(scan) for way in ("forward", "backward")}
+    monkeypatch.setattr(tables, "tuned_for", lambda _: table)
+    signatures.cache.clear()
+    request.addfinalizer(signatures.cache.clear)
+    x, grad, graph = randn(4, 32, 40_001).requires_grad_(), randn(4, 32, 40_001), torch.cuda.CUDAGraph()
+    assert x.numel() >= lrn._OVERLAP_FROM
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph) if captured else torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)  # a scan that did not wait would miss the outliers
+        x.detach()[3, 2, -1].fill_(1e6), grad[3, 2, -1000].fill_(math.inf)
+        results = run(lambda x: T.local_response_norm(x, 5), [x], grad)
+    if captured:
+        graph.replay()
+    torch.cuda.synchronize()
+    expected = run(lambda x: F.local_response_norm(x, 5), [exact(x[3:]).requires_grad_()], exact(grad[3:]))
+    for result, wanted in zip(results, expected, strict=True):
+        assert_near(result[3:, 8:], wanted[:, 8:])

@@ -9,13 +9,15 @@ import torch
 from tritonops.bench.sweep import record_row
 from tritonops.bench.workloads import Row
 from tritonops.cudnn_bridge import support
+from tritonops.ops import sampling
 from tritonops.runtime import dispatch
 from tritonops.runtime.buffers import buffers_of
 from tritonops.runtime.launch import Launch
 
 
 def claim_meta_tensors():
-    dispatch.is_ours, dispatch._autocast_dtype = lambda _: True, lambda *_: None
+    dispatch.is_ours, dispatch.autocasts = lambda _: True, lambda _: False
+    sampling.autocasts = dispatch.autocasts
     support._tensor_refusal = lambda tensor, dtypes, _: None if tensor.dtype in dtypes else "dtype"
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.harness import python
 
-KERNELS = "gather lrn lrn_repair reduce restage sample sample_backward stencil winners"
+KERNELS = "gather lrn lrn_repair lrn_scan reduce restage sample sample_backward stencil winners"
 
 
 @pytest.mark.parametrize(

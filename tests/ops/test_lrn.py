@@ -37,7 +37,7 @@ def test_an_outlier_spoils_no_far_channel(outlier, place, backend):
     torch.testing.assert_close(exact(y)[:, 8:], expected[:, 8:], rtol=2e-6, atol=0)
     torch.testing.assert_close(exact(x.grad)[:, 8:], double.grad[:, 8:], rtol=2e-6, atol=0)
     assert (
-        launched == (["LrnCall", "lrn_scan_kernel", "lrn_repair_kernel"] if backend == "cudnn" else ["lrn_kernel"]) * 2
+        launched == (["lrn_scan_kernel", "LrnCall", "lrn_repair_kernel"] if backend == "cudnn" else ["lrn_kernel"]) * 2
     )
 
 

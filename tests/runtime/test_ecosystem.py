@@ -1,12 +1,15 @@
 """Every op under the rest of torch."""
 
+import functools
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 import tritonops as T
-from tests.harness import DEVICE, ON_GPU, assert_near, launched, randn
+from tests.harness import DEVICE, ON_GPU, assert_near, exact, launched, randn
 from tritonops.bench.workloads import run
 from tritonops.runtime import signatures
 from tritonops.runtime.recording import Recorder
@@ -163,6 +166,22 @@ def test_autocast_dtypes(name):
         y = CALLS[name](x)
     assert y.dtype == (torch.float32 if name in ("lp", "upscale", "resize", "grid", "lrn") else torch.bfloat16)
     assert torch.autograd.grad(y.sum(), x)[0].dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(("layout", "size"), [("planar", (3, 4)), ("planar", (9, 8)), ("channels_last", (3, 4))])
+def test_autocast_samples_half_data_without_a_copy(layout, size):
+    x = randn(2, 8, 4, 6, dtype=torch.bfloat16, layout=layout).requires_grad_()
+    grid = randn(2, *size, 2).tanh().requires_grad_()
+    doubles, grad = [exact(value).requires_grad_() for value in (x, grid)], randn(2, 8, *size)
+    ours, theirs = (functools.partial(f, align_corners=True) for f in (T.grid_sample, F.grid_sample))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        results, y = run(ours, [x, grid], grad), ours(x, grid)
+        tangent = torch.func.jvp(ours, (x, grid), (x, grid))[1]
+    assert y.grad_fn.saved_tensors[0] is x and "sample_backward_kernel" in launched
+    assert y.dtype == tangent.dtype == torch.float32
+    for result, wanted in zip(results, run(theirs, doubles, exact(grad)), strict=True):
+        assert_near(result, wanted)
+    assert_near(tangent, torch.func.jvp(ours, (x.double(), grid.double()), (x.double(), grid.double()))[1])
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import torch
 import tritonops as T
 from tests.harness import DEVICE, randn
 from tests.kernels.test_configs import CALLS
+from tritonops.plans.lrn import SCAN_CONFIGS
 from tritonops.runtime import op, tables
 from tritonops.runtime.buffers import buffers_of
 from tritonops.runtime.recording import Recorder
@@ -58,4 +59,4 @@ def test_every_shipped_entry_is_a_listed_config():
     entries = tables.entries(tables.read(tables.SHIPPED), "NVIDIA H100 80GB HBM3")
     assert entries
     for (kernel, _), entry in entries.items():
-        assert entry in map(tables.entry_of, CALLS[kernel.removesuffix("_repair")][0].CONFIGS)
+        assert entry in map(tables.entry_of, SCAN_CONFIGS if kernel == "lrn_scan" else CALLS[kernel][0].CONFIGS)

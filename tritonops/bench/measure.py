@@ -100,7 +100,7 @@ def _prepare(number: int, row: Row, providers: Sequence[str]) -> None:
             with _settings(provider):
                 results = run(function, inputs, grad)
             if provider not in PEERS:  # torch's own is not always right
-                _check(f"{provider} on {row.label}", row, results, expected)
+                _check(provider, row, results, expected)
             _ready[number, provider] = function
     inputs = grad = results = None  # type: ignore[assignment]
     torch.cuda.empty_cache()
@@ -126,7 +126,7 @@ def _time(number: int, row: Row, providers: Sequence[str], floor_bytes: int) -> 
 
 
 def measure(rows: Sequence[Row], providers: Sequence[str], workers: int) -> Iterator[dict[str, Any]]:
-    """One record per row; times are in microseconds."""
+    """One record per row; times are in microseconds. A row that fails raises once the others are done."""
     context = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         # A worker keeps what it compiled, so each row goes back to the one that prepared it.
@@ -137,9 +137,11 @@ def measure(rows: Sequence[Row], providers: Sequence[str], workers: int) -> Iter
             pools[number % len(pools)].submit(_prepare, number, row, providers) for number, row in enumerate(rows)
         ]
         for future in tqdm(as_completed(preparing), "compiling and checking", len(rows), mininterval=1):
-            future.result()
+            future.exception()
         rate, measured_on = copy_rate(), stamp()
         for number, row in enumerate(tqdm(rows, "timing", mininterval=1)):
+            if preparing[number].exception():
+                continue
             floor_bytes = row.floor_bytes()
             record = {
                 "suite": row.suite,
@@ -159,3 +161,7 @@ def measure(rows: Sequence[Row], providers: Sequence[str], workers: int) -> Iter
                 | pools[number % len(pools)].submit(_time, number, row, providers, floor_bytes).result()
                 | {"measured_on": measured_on}
             )
+        if failed := [
+            f"{row.label}: {error}" for row, job in zip(rows, preparing, strict=True) if (error := job.exception())
+        ]:
+            raise RuntimeError("these rows failed, and are left out:\n" + "\n".join(failed))

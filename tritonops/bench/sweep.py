@@ -19,7 +19,7 @@ from tritonops.bench.timing import Timer, require_gpu
 from tritonops.bench.workloads import Row, copies_for, first, read_rows
 from tritonops.runtime import op, signatures, tables
 from tritonops.runtime.buffers import buffers_of
-from tritonops.runtime.launch import Launch, Source, capability_of
+from tritonops.runtime.launch import Source, capability_of
 from tritonops.runtime.plan import Choice, Plan, allocator, poisoning_allocator
 from tritonops.runtime.recording import Recorded, Recorder
 
@@ -74,12 +74,12 @@ class Sweep:
         return call.op.plan(call.attrs, buffers_of(call.tensors), self.tuned | (trying or {}))
 
     def _rivals(self, call: Recorded, choice: Choice) -> Iterator[tuple[tables.Entry, Plan]]:
-        """The config in use, then each other one that leads to different kernels."""
+        """The config in use, then each other one that leads to different launches."""
         seen = set()
         for config in (choice.chosen, *filter(choice.fits, choice.configs)):
             plan = self._plan(call, {choice.key: tables.entry_of(config)})
-            if (sources := _sources(plan)) not in seen:
-                seen.add(sources)
+            if (launches := tuple((launch.source, launch.programs) for launch in plan.launches)) not in seen:
+                seen.add(launches)
                 yield tables.entry_of(config), plan
 
     def _to_compile(self, calls: Iterable[Recorded], claimed: set[Any]) -> Iterator[Source]:
@@ -89,7 +89,7 @@ class Sweep:
                 if choice.key not in self.done and choice.key not in claimed:
                     claimed.add(choice.key)
                     plans += [plan for _, plan in self._rivals(call, choice)]
-            for source in (source for plan in plans for source in _sources(plan)):
+            for source in (launch.source for plan in plans for launch in plan.launches):
                 if source not in claimed:
                     claimed.add(source)
                     yield source
@@ -157,10 +157,6 @@ class Sweep:
                     self.settle(call, deadline)
                 torch.cuda.empty_cache()
         return self.trials
-
-
-def _sources(plan: Plan) -> tuple[Source, ...]:
-    return tuple(step.source for step in plan.steps if isinstance(step, Launch))
 
 
 def record_row(row: Row, device: Any, dry: bool) -> list[Recorded]:

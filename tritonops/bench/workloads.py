@@ -60,6 +60,8 @@ class Row(NamedTuple):
             x = torch.randn(batch, *stored, channels, dtype=DTYPES[dtype], device=device).movedim(-1, 1)
         else:
             x = torch.randn(batch, channels, *stored, dtype=DTYPES[dtype], device=device)
+        if self.arguments.get("norm_type", self.arguments.get("p", 2)) % 2:
+            x.abs_()  # or a sum of powers could have no root
         inputs = [x[(slice(None), slice(None), *(slice(1, 1 + length) for length in size))] if sliced else x]
         if self.op in SAMPLERS:
             inputs.append(_coordinates(self, batch, size, device).to(torch.promote_types(x.dtype, torch.float32)))

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.arithmetic import power_and_reciprocal, widen
-from tritonops.kernels.indexing import program_lanes, unravel
+from tritonops.kernels.indexing import divide, program_lanes, unravel
 from tritonops.kernels.patches import Patch, Program, load_patch, store_patch, window_sums
 
 # cuDNN's running sum is off by about this many roundings before we recompute.
@@ -89,44 +89,31 @@ def lrn_kernel(
 
 
 @triton.jit
-def _run_peak(
-    pointer: tl.tensor, strides: tl.tuple, sizes: tl.tuple, coords: tl.tuple, PATCH: tl.constexpr
-) -> tl.tensor:
-    """The largest magnitude in a lane's run of channels; a NaN counts as infinite."""
-    values = load_patch(pointer, strides, sizes, coords, PATCH, 0)
-    peak = tl.abs(widen(values[0]))
-    for i in tl.static_range(1, len(values)):
-        peak = tl.maximum(peak, tl.abs(widen(values[i])), tl.PropagateNan.ALL)
-    return tl.where(peak != peak, float("inf"), peak)
-
-
-@triton.jit
 def lrn_scan_kernel(
-    source: tl.tensor,  # x, or the gradient
+    source: tl.tensor,  # dense (batch, channels, pixels)
     measures: tl.tensor,
     lanes: tl.tensor,
-    extents: tl.tuple,
-    sizes: tl.tuple,  # (batch, channels, pixels)
-    strides: tl.tuple,
-    SPEC: tl.constexpr,
+    channels: tl.tensor,
+    pixels: tl.tuple,
+    SPEC: tl.constexpr,  # (block, whether the source is a gradient)
 ) -> None:
     """Each pixel's largest magnitude or, of a gradient, that over the peak of its quietest run of channels."""
-    VECTOR: tl.constexpr = SPEC.target.step[2]
-    first = tl.program_id(0).to(lanes.dtype) * SPEC.block
+    first = tl.program_id(0).to(lanes.dtype) * SPEC[0]
     while first < lanes:
-        lane = tl.minimum(first + tl.arange(0, SPEC.block), lanes - 1)[:, None]
-        sample, pixel = unravel(lane, extents)
-        peak = widen(tl.zeros((SPEC.block, VECTOR), source.dtype.element_ty))
-        quietest = peak + float("inf")
-        run = tl.zeros([], lanes.dtype)
-        while run * SPEC.target.step[1] < sizes[1]:
-            here = _run_peak(source, strides, sizes, (sample, tl.zeros_like(sample) + run, pixel), SPEC.target)
-            peak, quietest = tl.maximum(peak, here), tl.minimum(quietest, tl.where(here > 0, here, quietest))
-            run += 1
-        if len(SPEC.spread.results):
-            peak = tl.where(peak < float("inf"), peak / quietest, peak)
-        tl.store(measures + lane * VECTOR + tl.arange(0, VECTOR)[None, :], peak)
-        first += tl.num_programs(0) * SPEC.block
+        lane = tl.minimum(first + tl.arange(0, SPEC[0]), lanes - 1)
+        column = source + lane + divide(lane, pixels) * (channels - 1) * pixels[0]
+        peak = widen(tl.zeros(lane.shape, source.dtype.element_ty))
+        quietest, done = peak + float("inf"), tl.zeros_like(channels)
+        while done < channels:
+            here = tl.zeros_like(peak)
+            for i in tl.static_range(16):
+                value = tl.load(column + tl.minimum(done + i, channels - 1) * pixels[0])
+                here = tl.maximum(here, tl.abs(widen(value)), tl.PropagateNan.ALL)
+            peak = tl.maximum(peak, here, tl.PropagateNan.ALL)
+            quietest = tl.where((here > 0) & (here < quietest), here, quietest)
+            done += 16
+        tl.store(measures + lane, peak / quietest if SPEC[1] else peak)
+        first += tl.num_programs(0) * SPEC[0]
 
 
 @triton.jit
@@ -138,7 +125,7 @@ def lrn_repair_kernel(
     contrasts: tl.tensor,  # and of the gradient
     lanes: tl.tensor,
     extents: tl.tuple,
-    sizes: tl.tuple,
+    sizes: tl.tuple,  # (batch, channels, pixels)
     strides: tl.tuple,
     alpha: tl.tensor,
     k: tl.tensor,
@@ -154,7 +141,7 @@ def lrn_repair_kernel(
     peak = tl.load(peaks + place)
     error = peak * peak * alpha
     if grad is not None:
-        error *= tl.maximum(tl.load(contrasts + place) * (2 * SPEC.beta), 1.0)
+        error *= tl.maximum(tl.load(contrasts + place) * (2 * SPEC.beta), 1.0, tl.PropagateNan.ALL)
     if tl.min((error <= k * TOLERATED).to(tl.int32)) == 0:  # a NaN fails the test too
         sample, pixel = unravel(lane, extents)
         run = tl.zeros([], lanes.dtype)

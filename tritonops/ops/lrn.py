@@ -99,7 +99,7 @@ class CudnnLrn(Lrn):
 
     def build(self, plan: Plan, attrs: Norm) -> None:
         if not lrn_shape_refusal(plan.inputs[0].shape):  # vmap or a dynamic shape may have grown it
-            add_cudnn_lrn(plan, plan.inputs[0], None, None, plan.outputs[0], plan.outputs[1], attrs)
+            add_cudnn_lrn(plan, (plan.inputs[0], None, None, plan.outputs[0]), plan.outputs[1], attrs)
         else:
             plan.zero(plan.outputs[1])
             super().build(plan, attrs)
@@ -119,7 +119,7 @@ class CudnnLrnBackward(LrnBackward):
     def build(self, plan: Plan, attrs: Norm) -> None:
         if not lrn_shape_refusal(plan.inputs[0].shape):  # vmap or a dynamic shape may have grown it
             x, peaks, y, grad = plan.inputs
-            add_cudnn_lrn(plan, x, y, grad, plan.outputs[0], peaks, attrs)
+            add_cudnn_lrn(plan, (x, y, grad, plan.outputs[0]), peaks, attrs)
         else:
             super().build(plan, attrs)
 

@@ -71,15 +71,16 @@ def _along(attrs: Sampling, change: Tensor | None) -> Iterator[tuple[Sampling, T
 
 
 def _sample_change(
-    attrs: Sampling, x: Tensor, where: Tensor, x_change: Tensor | None, where_change: Tensor | None
+    attrs: Sampling, x: Tensor, where: Tensor, changes: Sequence[Tensor | None], dtype: torch.dtype
 ) -> Tensor | None:
     """How the samples change with the data and the coordinates."""
-    terms = [None if x_change is None else sample(attrs, x_change, where)[0]]
+    x_change, where_change = changes
+    terms = [None if x_change is None else sample(attrs, x_change.to(dtype), where)[0]]
     terms += [
         sample(derivative, x.to(distance.dtype), where)[0] * distance
         for derivative, distance in _along(attrs, where_change)
     ]
-    return _total(terms, x.dtype)
+    return _total(terms, dtype)
 
 
 def _gradients(
@@ -133,7 +134,15 @@ class Sample(Op):
         return _gradients(ctx.site.attrs, grads[0], saved[0], saved[1], ctx.needs_input_grad[-2:])
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
-        return (_sample_change(ctx.site.attrs, saved[0], saved[1], tangents[0], tangents[1]),)
+        dtype = self.results(ctx.site.attrs, *saved)[0].dtype
+        return (_sample_change(ctx.site.attrs, saved[0], saved[1], tangents, dtype),)
+
+
+class WideningSample(Sample):
+    """From 16-bit data to fp32 samples, as autocast asks, with no fp32 copy of the data made or kept."""
+
+    def results(self, attrs: Sampling, *tensors: Any) -> Sequence[Layout]:
+        return (super().results(attrs, *tensors)[0]._replace(dtype=torch.float32),)
 
 
 class SampleBackward(Sample):
@@ -166,7 +175,7 @@ class SampleBackward(Sample):
     def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
         (grad, x, where), (wants_grad, *wants) = saved, ctx.needs_input_grad[-3:]
         terms = _gradient_changes(ctx.site.attrs, grad, x, where, grads[0], grads[1], wants)
-        grad_grad = _sample_change(ctx.site.attrs, x, where, grads[0], grads[1]) if wants_grad else None
+        grad_grad = _sample_change(ctx.site.attrs, x, where, grads, grad.dtype) if wants_grad else None
         return grad_grad, _total([term[0] for term in terms], x.dtype), _total([term[1] for term in terms], where.dtype)
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
@@ -184,4 +193,5 @@ class SampleBackward(Sample):
 
 affine_grid = AffineGrid("affine_grid")
 sample = Sample("sample")
+widening_sample = WideningSample("widening_sample")
 sample_backward = SampleBackward("sample_backward")

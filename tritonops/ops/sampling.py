@@ -19,9 +19,9 @@ from tritonops.ops.arguments import (
     is_sequence,
     one_of,
 )
-from tritonops.ops.sampler import Affine, Sampling, affine_grid, sample
+from tritonops.ops.sampler import Affine, Sampling, affine_grid, sample, widening_sample
 from tritonops.runtime.buffers import is_channels_last
-from tritonops.runtime.dispatch import Call, Operator, is_ours
+from tritonops.runtime.dispatch import Call, Operator, autocasts, is_ours, perform
 
 
 def _rank_of(input: Tensor) -> int:
@@ -32,7 +32,7 @@ def _rank_of(input: Tensor) -> int:
 
 def _sampling(
     input: Tensor, source: str, where: Tensor, size: Sequence[int], mode: str, padding_mode: str, align_corners: bool
-) -> Sampling:
+) -> Call:
     one_of("mode", mode, ("bilinear", "nearest", "bicubic"))
     one_of("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     if mode == "bicubic" and len(size) != 2:
@@ -46,9 +46,9 @@ def _sampling(
             f"{source} must have the dtype {input.dtype}{' or torch.float32' if is_half else ''}, got {where.dtype}"
         )
     check_addressable(source if source == "grid" else "size", input.shape[:2], size)
-    return Sampling(
-        tuple(size), is_channels_last(input), source, mode, padding_mode, bool(align_corners), (0,) * len(size)
-    )
+    last, orders = is_channels_last(input), (0,) * len(size)
+    op = widening_sample if where.dtype != input.dtype and autocasts(input) else sample
+    return Call(op, Sampling(tuple(size), last, source, mode, padding_mode, bool(align_corners), orders))
 
 
 def _grid_sample(input: Tensor, grid: Tensor, mode: str, padding_mode: str, align_corners: bool) -> Call:
@@ -58,12 +58,13 @@ def _grid_sample(input: Tensor, grid: Tensor, mode: str, padding_mode: str, alig
         raise ArgumentError(
             f"grid must have shape {expected} for an input of shape {tuple(input.shape)}, got {tuple(grid.shape)}"
         )
-    return Call(sample, _sampling(input, "grid", grid, grid.shape[1:-1], mode, padding_mode, align_corners))
+    return _sampling(input, "grid", grid, grid.shape[1:-1], mode, padding_mode, align_corners)
 
 
 def _grid_sample_as_torch(*arguments: Any) -> Call:
     """With torch's contiguous result, which a model's own code may `view`."""
-    return Call(sample, _grid_sample(*arguments).attrs._replace(channels_last=False))
+    call = _grid_sample(*arguments)
+    return Call(call.op, call.attrs._replace(channels_last=False))
 
 
 def _spatial_transformer(
@@ -74,10 +75,10 @@ def _spatial_transformer(
     if tuple(theta.shape) != (flat if theta.dim() == 2 else matrix):
         raise ArgumentError(f"theta must have shape {matrix} or {flat} for this input, got {tuple(theta.shape)}")
     size = input.shape[2:] if size is None else integers("size", size, rank, most=MAX_ELEMENTS)
-    attrs = _sampling(input, "theta", theta, size, mode, padding_mode, align_corners)
+    call = _sampling(input, "theta", theta, size, mode, padding_mode, align_corners)
     if theta.dim() == 2:
-        return Call(sample, attrs, lambda x, rows: sample(attrs, x, rows.unflatten(1, (rank, rank + 1)))[0])
-    return Call(sample, attrs)
+        return Call(call.op, call.attrs, lambda x, rows: perform(call, x, rows.unflatten(1, (rank, rank + 1))))
+    return call
 
 
 def _warp(input: Tensor, flow: Tensor, mode: str, padding_mode: str) -> Call:
@@ -86,7 +87,7 @@ def _warp(input: Tensor, flow: Tensor, mode: str, padding_mode: str) -> Call:
         raise ArgumentError(
             f"flow must have shape {expected} for an input of shape {tuple(input.shape)}, got {tuple(flow.shape)}"
         )
-    return Call(sample, _sampling(input, "flow", flow, input.shape[2:], mode, padding_mode, True))
+    return _sampling(input, "flow", flow, input.shape[2:], mode, padding_mode, True)
 
 
 def _affine_grid(theta: Tensor, size: Any, align_corners: bool) -> Call:

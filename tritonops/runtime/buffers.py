@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 VECTOR_BYTES = 16
+HALVES = (torch.float16, torch.bfloat16)
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

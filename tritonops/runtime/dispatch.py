@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tritonops.kernels.arithmetic import INTERPRETED
+from tritonops.runtime.buffers import HALVES
 from tritonops.runtime.op import Op
 from tritonops.runtime.signatures import Run, decided, recall
 
@@ -61,18 +62,22 @@ def exports_onnx() -> bool:
     return (is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
 
 
-def _autocast_dtype(operator: Operator, tensors: tuple[Tensor, ...]) -> torch.dtype | None:
-    """The type that autocast would convert some of the tensors to."""
-    if operator.autocast is None or not is_ours(tensors[0]) or not torch.is_autocast_enabled(tensors[0].device.type):
-        return None
-    dtypes = [t.dtype for t in tensors if t.dtype in (torch.float16, torch.bfloat16, torch.float32)]
+def autocasts(tensor: Tensor) -> bool:
+    return is_ours(tensor) and torch.is_autocast_enabled(tensor.device.type)
+
+
+def _needs_cast(operator: Operator, tensors: tuple[Tensor, ...]) -> bool:
+    """Whether autocast would convert a tensor to fp32 that our kernels cannot read as it is."""
+    dtypes = [tensor.dtype for tensor in tensors]
+    if operator.autocast is None or not autocasts(tensors[0]) or not any(dtype in HALVES for dtype in dtypes):
+        return False
     if operator.autocast == "fp32":
-        dtypes.append(torch.float32)
-    return torch.float32 if any(dtype != dtypes[0] for dtype in dtypes) else None
+        return True
+    return dtypes[0] != dtypes[1] and (dtypes[1] != torch.float32 or exports_onnx())
 
 
-def _cast(dtype: torch.dtype, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return tuple([t.to(dtype) if t.dtype in (torch.float16, torch.bfloat16) else t for t in tensors])
+def _cast(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple([tensor.float() if tensor.dtype in HALVES else tensor for tensor in tensors])
 
 
 def resolve(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> Call:
@@ -82,9 +87,11 @@ def resolve(operator: Operator, tensors: tuple[Tensor, ...], arguments: tuple[An
             raise TypeError(
                 f"{operator.name}: expected a Tensor as input, grid, theta or flow, got {type(tensor).__name__}"
             )
-    if (dtype := _autocast_dtype(operator, tensors)) is not None:
-        call = resolve(operator, _cast(dtype, tensors), arguments)
-        return call._replace(compose=lambda *inputs: dispatch(operator, _cast(dtype, inputs), arguments))
+    if _needs_cast(operator, tensors):
+        call = resolve(operator, _cast(tensors), arguments)
+        return Call(
+            call.op, call.attrs, lambda *inputs: dispatch(operator, _cast(inputs), arguments), call.route, call.reason
+        )
     call = operator.check(*tensors, *arguments)
     if call.route == "torch":
         reason = call.reason

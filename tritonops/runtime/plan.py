@@ -57,6 +57,10 @@ class Plan:
         self._overlapped: list[int] = []
         self.outputs = tuple(self.empty(*result) for result in results)
 
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Buffer:
         allocation = tuple(shape), dense_strides(shape, channels_last), dtype
         self._allocations.append(allocation)
@@ -88,9 +92,9 @@ class Plan:
         if programs:
             self.steps.append(Launch(kernel, programs, num_warps, *arguments, reach=reach))  # type: ignore[misc]
 
-    def overlap(self) -> None:
-        """Lets the last two steps run at once."""
-        self._overlapped.insert(0, len(self.steps) - 2)
+    def overlap_next_two(self) -> None:
+        """Lets the next two steps run at once."""
+        self._overlapped.insert(0, len(self.steps))
 
     def bind(self, device: torch.device, empty: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
         """Compiles the plan into a function from its inputs to its outputs."""
