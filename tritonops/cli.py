@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from tritonops.kernels.arithmetic import INTERPRETED
+from tritonops.runtime.launch import INTERPRETED
 
 # Each command imports what it needs: pandas and matplotlib take a second.
 

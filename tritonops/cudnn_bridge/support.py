@@ -5,10 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from tritonops.kernels.arithmetic import INTERPRETED
+from tritonops.runtime.launch import INTERPRETED
 from tritonops.runtime.signatures import surely
-
-_INTERPRETED = bool(INTERPRETED)
 
 # From cudnn_ops.h.
 LRN_MAX_SIZE = 16
@@ -29,7 +27,7 @@ def _tensor_refusal(tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...], enabl
         return "torch.backends.cudnn.enabled is False"
     if tensor.device.type != "cuda":
         return f"cuDNN needs a CUDA tensor, and this is on the {tensor.device.type} device"
-    return "cuDNN does not run under TRITON_INTERPRET=1" if _INTERPRETED else None
+    return "cuDNN does not run under TRITON_INTERPRET=1" if INTERPRETED else None
 
 
 def _shape_refusal(shape: Sequence[int]) -> str | None:

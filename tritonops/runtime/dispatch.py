@@ -9,12 +9,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tritonops.kernels.arithmetic import INTERPRETED
 from tritonops.runtime.buffers import HALVES
 from tritonops.runtime.op import Op
-from tritonops.runtime.signatures import Run, decided, recall
-
-_INTERPRETED = bool(INTERPRETED)
+from tritonops.runtime.signatures import Run, decided, is_ours, recall
 
 # Hears of each call that runs under a dispatch mode: (name, Call, tensors, result).
 watcher: ContextVar[Callable[..., None] | None] = ContextVar("watcher", default=None)
@@ -48,10 +45,6 @@ class Operator:
         self, name: str, check: Callable[..., Call], plain: Callable[..., Any], autocast: str | None = None
     ) -> None:
         self.name, self.check, self.plain, self.autocast = name, check, plain, autocast
-
-
-def is_ours(tensor: Tensor) -> bool:
-    return tensor.device.type == "cuda" or (_INTERPRETED and tensor.device.type == "cpu")
 
 
 def is_exporting() -> bool:

@@ -18,11 +18,12 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from tritonops.kernels.arithmetic import INTERPRETED
+from tritonops.kernels import arithmetic
 from tritonops.runtime import driver
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer
 from tritonops.runtime.folders import make_triton_cache_writable
 
+INTERPRETED = bool(arithmetic.INTERPRETED)
 # Offsets are 32-bit below this, which leaves them room for halos and masked lanes.
 WIDE_FROM = 2**30
 

@@ -11,12 +11,12 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from tritonops.kernels.arithmetic import INTERPRETED
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import Buffer, Layout, buffers_of, dense_strides
+from tritonops.runtime.launch import INTERPRETED
 from tritonops.runtime.node import Site, node_named
 from tritonops.runtime.plan import Plan, allocator
-from tritonops.runtime.signatures import Run, cache, decided, recall, remember, signature
+from tritonops.runtime.signatures import Run, cache, decided, is_ours, recall, remember, signature
 
 Tensors = Sequence[Tensor]
 
@@ -85,6 +85,7 @@ class Op:
         _LIBRARY.define(f"{name}({', '.join(parameters)}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.tritonops, name).default
         OPS[self.overload] = self
+        self.overload._op = functools.partial(self._from_graph, self.overload._op)
         self._apply = node_named(name.title().replace("_", "")).apply
         for device in ("CUDA", "CPU") if INTERPRETED else ("CUDA",):
             _LIBRARY.impl(name, self._unpacked(lambda attrs, *tensors: self.bound(attrs, tensors)(*tensors)), device)
@@ -95,11 +96,22 @@ class Op:
     def __call__(self, attrs: Any, *tensors: Tensor) -> Tensors:
         if is_dynamo_compiling():
             return self._dispatched(attrs, *tensors)
-        run = recall(self, tuple(attrs), tensors) or self._decided(attrs, tensors)
+        key = self, tuple(attrs), tensors
+        run = recall(*key) or decided(*key, functools.partial(self.eager, attrs, tensors))
         return run(*tensors) if run else self._dispatched(attrs, *tensors)
 
-    def _decided(self, attrs: Any, tensors: Tensors) -> Run | None:
-        return decided(self, tuple(attrs), tensors, lambda: self.eager(attrs, tensors))
+    def _from_graph(self, dispatcher: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """A compiled graph's call. Through the dispatcher it would cost the host five times as much."""
+        tensors = arguments[: len(self.inputs)]
+        if not (keywords or torch.is_grad_enabled() or forward_ad._current_level >= 0):
+            key = dispatcher, arguments[len(tensors) :], tensors
+            if run := recall(*key) or (
+                type(tensors[0]) is Tensor
+                and is_ours(tensors[0])
+                and decided(*key, lambda: self.eager(*self.split(arguments)))
+            ):
+                return run(*tensors)[0] if self.outputs == 1 else tuple(run(*tensors))
+        return dispatcher(*arguments, **keywords)
 
     def eager(self, attrs: Any, tensors: Tensors) -> Run:
         """The cheapest way to run on plain tensors like these: it skips torch's dispatcher."""
@@ -160,8 +172,6 @@ class Op:
 
         torch.library.register_autograd has no forward mode, and fails under torch.func.grad.
         """
-        if run := recall(self, tuple(attrs), tensors) or self._decided(attrs, tensors):
-            return run(*tensors)  # a compiled graph at run time: no second trip through the dispatcher
         modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
         def below(*tensors: Tensor) -> Tensors:

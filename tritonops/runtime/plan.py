@@ -8,11 +8,10 @@ import torch
 import triton
 from torch import Tensor
 
-from tritonops.kernels.arithmetic import INTERPRETED
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import Buffer, Layout, dense_strides
 from tritonops.runtime.driver import Step, side_by_side
-from tritonops.runtime.launch import Launch
+from tritonops.runtime.launch import INTERPRETED, Launch
 
 
 class Bindable(Protocol):

@@ -17,6 +17,7 @@ from torch._C._dynamo.guards import TensorGuards  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
 
 from tritonops.runtime import tables
+from tritonops.runtime.launch import INTERPRETED
 
 CACHE_SIZE = 4096
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -25,6 +26,10 @@ RECENT = 8  # signatures per function and arguments that `recall` tries
 Run = Callable[..., Sequence[Tensor]]
 
 cache: dict[Any, Any] = {}
+
+
+def is_ours(tensor: Tensor) -> bool:
+    return tensor.device.type == "cuda" or (INTERPRETED and tensor.device.type == "cpu")
 
 
 def recall(owner: object, arguments: tuple[Any, ...], tensors: Sequence[Tensor]) -> Run | None:
