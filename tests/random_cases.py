@@ -101,7 +101,7 @@ def adaptive(draw):
     stem = draw.choice(("avg", "max"))
     size = draw.choice(([1] * draw.rank, draw.each(1, 5), draw.each(3, 12)))
     ours, theirs = both(f"adaptive_{stem}_pool{draw.rank}d", output_size=size)
-    x = draw.data(draw.choice((1, 4, 200 if draw.rank == 1 else 6)), specials=True)
+    x = draw.data(draw.choice((1, 4, {1: 200, 2: 30, 3: 6}[draw.rank])), specials=True)
     compare(ours, theirs, x, bit_exact=stem == "max", **draw.options)
     if stem == "max":
         assert_same_bits(ours(x, return_indices=True)[1], theirs(exact(x), return_indices=True)[1])
@@ -137,7 +137,8 @@ def sample(draw):
     options = {"mode": draw.choice(("bilinear", "bilinear", "nearest", "bicubic")[: 6 - rank])}
     options["padding_mode"] = draw.choice(("zeros", "border", "reflection"))
     x = draw.data(
-        [draw.choice((2, 16)), 2] if rank == 2 else 2, channels=draw.choice((1, 2, 3, 5, 8, 12, 40)[: 9 - rank])
+        [draw.choice((2, 16)), 2] if rank == 2 else 2,
+        channels=draw.choice((1, 2, 3, 5, 8, 20, 40, 136)[: 12 - 2 * rank]),
     )
     size = [draw.choice((1, 5, 17)) + draw.varying.randint(0, 3) for _ in range(2)] + [3] * (rank - 2)
     batch, wide = x.shape[0], torch.promote_types(draw.dtype, torch.float32)

@@ -67,6 +67,7 @@ def test_opcheck(function):
         with forward_ad.dual_level():
             function(forward_ad.make_dual(x, x.detach()))
         function(x.detach())
+    assert len(recorder.calls) >= 4
     for operation, attrs, tensors in {call.op: call for call in recorder.calls}.values():
         tensors = [
             t.detach().clone().requires_grad_(t.is_floating_point() and operation.differentiable > 0) for t in tensors

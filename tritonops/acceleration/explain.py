@@ -45,7 +45,7 @@ def explain(model: nn.Module, *inputs: Any, **keywords: Any) -> Explanation:
     def watch(name: str, call: Call, tensors: tuple[Tensor, ...], result: Any) -> None:
         result = result[0] if isinstance(result, tuple) else result
         why = call.reason or ("cuDNN serves this call" if call.route == "cudnn" else "we have a kernel for it")
-        left = None if call.route == "torch" else why_inductor(name, call.attrs, tensors, result.requires_grad)
+        left = None if call.route == "torch" else why_inductor(name, tensors, call.attrs)
         rows.append(
             Row(
                 name,

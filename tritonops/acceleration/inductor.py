@@ -4,7 +4,9 @@ Our op is a fusion barrier, and costs the host more than a generated kernel does
 """
 
 import math
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from tritonops.ops.windows import Windows
@@ -12,18 +14,25 @@ from tritonops.ops.windows import Windows
 SMALL = 1 << 23  # elements; below this the call's host time outweighs the kernel's gain
 
 
-def why_inductor(name: str, attrs: object, tensors: tuple[Tensor, ...], trains: bool) -> str | None:
+def why_inductor(name: str, tensors: tuple[Tensor, ...], attrs: Any = None) -> str | None:
+    """Without `attrs` it judges by the input alone, which spares Dynamo our checks and their guards."""
+    x, trains = tensors[0], torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if name in ("pad", "affine_grid"):
         return "it fuses into its neighbours"
-    x, size = tensors[0], getattr(attrs, "size", ())
-    outputs = math.prod(x.shape[: x.dim() - len(size)]) * math.prod(size) if isinstance(size, tuple) else 0
-    if x.numel() < SMALL and outputs < SMALL:
+    if name in ("interpolate", "grid_sample"):
+        if attrs is None:
+            return None
+        elements = math.prod(x.shape[:2]) * math.prod(attrs.size)
+        elements = elements if name == "grid_sample" else max(elements, x.numel())
+    else:
+        elements = x.numel()
+    if elements < SMALL:
         return "too small to pay for a fusion barrier"
     if not isinstance(attrs, Windows):
         return "a nearest forward fuses" if name == "interpolate" and not trains else None
+    keeps_winners = trains and "max" in name
     if not attrs.kernel:
-        is_global = all(count == 1 for count in attrs.size)
-        return "a global reduction fuses" if is_global and not (trains and "max" in name) else None
+        return "a global reduction fuses" if math.prod(attrs.size) == 1 and not keeps_winners else None
     if all(kernel <= stride for kernel, stride in zip(attrs.kernel, attrs.stride, strict=True)):
         return "disjoint windows fuse"
-    return "a small window's forward fuses" if not trains and math.prod(attrs.kernel) <= 9 else None
+    return "a small window fuses" if math.prod(attrs.kernel) <= 9 and not keeps_winners else None

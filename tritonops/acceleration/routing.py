@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -77,7 +76,7 @@ def route_compiled(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: di
     """`route` as Dynamo traces it."""
     name, ours = ROUTES[theirs]
     x = _first_tensor(args, kwargs)
-    if _why_torch(x) is not None:
+    if _why_torch(x) is not None or (not is_exporting() and why_inductor(name, (x,))):
         return theirs(*args, **kwargs)
     keywords = {key: value for key, value in kwargs.items() if key not in ("input", "theta")}
     operator, tensors, arguments = ours(Unrun(x), *args[1:], **keywords)
@@ -85,7 +84,6 @@ def route_compiled(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: di
         call = resolve(operator, tensors, arguments)
     except ArgumentError:
         return theirs(*args, **kwargs)
-    trains = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-    if call.route == "torch" or (not is_exporting() and why_inductor(name, call.attrs, tensors, trains)):
+    if call.route == "torch" or (not is_exporting() and why_inductor(name, tensors, call.attrs)):
         return theirs(*args, **kwargs)
     return perform(call, *tensors)

@@ -78,7 +78,7 @@ class Sweep:
         seen = set()
         for config in (choice.chosen, *filter(choice.fits, choice.configs)):
             plan = self._plan(call, {choice.key: tables.entry_of(config)})
-            if (launches := tuple((launch.source, launch.programs) for launch in plan.launches)) not in seen:
+            if (launches := tuple((launch.source, launch.grid) for launch in plan.launches)) not in seen:
                 seen.add(launches)
                 yield tables.entry_of(config), plan
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.arithmetic import narrow, widen
-from tritonops.kernels.indexing import divide, offset_of, program_lanes, unravel
+from tritonops.kernels.indexing import divide, offset_of, program_lanes, program_number, unravel
 from tritonops.kernels.patches import run_of
 
 
@@ -23,6 +23,7 @@ class Coordinates:
     align_corners: bool
     block: int
     rows: int
+    backwards: bool = False
 
 
 @triton.jit
@@ -32,7 +33,7 @@ def lane_pixels(layout: tl.tuple, WHERE: tl.constexpr) -> tl.tuple:
     layout: (samples, lanes per sample as a divisor, lanes in use of those, extents, output sizes).
     """
     samples, pitch, used, extents, sizes = layout
-    lane = program_lanes(samples, WHERE.block)[:, None]
+    lane = program_lanes(samples, WHERE.block, WHERE.backwards)[:, None]
     sample = divide(lane, pitch)
     lane -= sample * pitch[0]
     strip = unravel(lane, extents)
@@ -66,7 +67,7 @@ def load_coordinates(
     coordinates = ()
     for axis in tl.static_range(RANK):
         if SOURCE == "theta":  # a program stays within one sample, so these loads are scalar
-            sample = divide(tl.program_id(0).to(layout[0].dtype) * WHERE.block, layout[1])
+            sample = divide(program_number(layout[0], WHERE.backwards) * WHERE.block, layout[1])
             row = pointer + sample * strides[0] + (RANK - 1 - axis) * strides[1]
             value = widen(tl.load(row + RANK * strides[2]))
             for other in tl.static_range(RANK - 1, -1, -1):
@@ -109,7 +110,7 @@ def store_coordinates(
         entry = tl.arange(0, 8 * RANK - 8)  # one reduction for all, so one barrier
         for _ in tl.static_range(8 * RANK - 8 - len(entries)):
             entries += (entries[0],)
-        first = tl.program_id(0).to(layout[0].dtype) * (RANK * (RANK + 1))
+        first = program_number(layout[0], WHERE.backwards) * (RANK * (RANK + 1))
         tl.store(pointer + first + entry, tl.sum(run_of(entries), 0), entry < RANK * (RANK + 1))
     else:
         for row in tl.static_range(WHERE.rows):

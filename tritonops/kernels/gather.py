@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from tritonops.kernels.arithmetic import Reduction, narrow, split_code, widen
+from tritonops.kernels.arithmetic import Reduction, beats, narrow, split_code, widen
 from tritonops.kernels.indexing import Rule, divide, mean_weight, program_lanes, unravel, window_of
 
 
@@ -32,7 +32,7 @@ class GatherSpec:
 def _nearest_source(index: tl.tensor, ratio: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
     """torch's float32 rule, before the clamp at the far end."""
     position = index.to(tl.float32)
-    if RULE.kind == "nearest-exact":
+    if RULE.kind == "nearest-exact" or RULE.kind == "nearest-exact.T":
         position += 0.5
     return (position * tl.full([], ratio, tl.float32)).to(index.dtype)
 
@@ -60,6 +60,10 @@ def _only_source(index: tl.tensor, facts: tl.tuple, RULE: tl.constexpr) -> tl.tu
         exists = source < facts[0]
     elif RULE.kind == "nearest" or RULE.kind == "nearest-exact":
         source = tl.minimum(_nearest_source(index, facts[1], RULE), facts[0] - 1)
+    elif RULE.kind == "nearest.T" or RULE.kind == "nearest-exact.T":  # a downscale reads an element at most once
+        centre = (index.to(tl.float32) + 0.5) * (1.0 / tl.full([], facts[1], tl.float32))
+        source = (centre + (0.5 if RULE.kind == "nearest.T" else 0.0)).to(index.dtype)
+        exists = (source < facts[0]) & (_nearest_source(source, facts[1], RULE) == index)
     else:
         source = index - facts[1]
         if RULE.kind == "constant":  # unsigned, one comparison tests both ends
@@ -162,6 +166,19 @@ def _gather_at(
 
 
 @triton.jit
+def _with_next(
+    held: tl.tuple, new: tl.tuple, exists: tl.tensor, number: tl.tensor, facts: tl.tuple, SPEC: tl.constexpr
+) -> tl.tuple:
+    """(value, code) after source `number` of a range. For a maximum, `facts` ends with the axis's radix."""
+    if SPEC.reduction.kind == "max":
+        wins = beats(new[0], held[0]) & exists
+        value, code = tl.where(wins, new[0], held[0]), tl.where(wins, new[1] + number * facts[4], held[1])
+    else:
+        value, code = held[0] + new[0], held[1] | new[1]
+    return value, code
+
+
+@triton.jit
 def _gather(
     tensors: tl.tuple, place: tl.tuple, coords: tl.tuple, facts: tl.tuple, AXIS: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tuple:
@@ -176,7 +193,7 @@ def _gather(
         value = tl.load(
             tensors[0] + offset, inside, tensors[5].to(tensors[0].dtype.element_ty), eviction_policy=SPEC.eviction
         )
-        code = tl.zeros([], tl.int32)
+        code = tl.zeros_like(offset) if SPEC.reduction.kind == "max" else tl.zeros([], tl.int32)
         if SPEC.reduction.kind != "copy":
             value = widen(value)
         if SPEC.reduction.kind == "unpool":
@@ -198,18 +215,16 @@ def _gather(
             first, end = _reader_range(index, facts[AXIS], RULE, SPEC.search_steps)
             value, code = _gather_at(tensors, place, first, first < end, coords, facts, AXIS, SPEC)
             for j in tl.static_range(1, SPEC.counts[AXIS]):
-                part, passed = _gather_at(tensors, place, first + j, first + j < end, coords, facts, AXIS, SPEC)
-                value, code = value + part, code | passed
+                new = _gather_at(tensors, place, first + j, first + j < end, coords, facts, AXIS, SPEC)
+                value, code = _with_next((value, code), new, first + j < end, j, facts[AXIS], SPEC)
             if SPEC.counts[AXIS] == 0:
-                most = tl.max(end - first)
+                most = facts[AXIS][3] if RULE.kind == "bins" else tl.max(end - first)
                 done = tl.full([], 1, most.dtype)
                 while done < most:
-                    part, passed = _gather_at(
-                        tensors, place, first + done, first + done < end, coords, facts, AXIS, SPEC
-                    )
-                    value, code = value + part, code | passed
+                    new = _gather_at(tensors, place, first + done, first + done < end, coords, facts, AXIS, SPEC)
+                    value, code = _with_next((value, code), new, first + done < end, done, facts[AXIS], SPEC)
                     done += 1
-            if RULE.kind == "bins":
+            if RULE.kind == "bins" and SPEC.reduction.kind == "sum":
                 value *= 1.0 / (end - first).to(value.dtype)
     return value, code
 

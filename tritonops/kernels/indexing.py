@@ -12,7 +12,8 @@ class Rule:
 
     kind: "same", a pooling rule ("window", "whole", "adaptive"), a padding mode ("constant",
     "reflect", "replicate", "circular") or a nearest mode ("nearest", "nearest-exact", "repeat").
-    "bins" is an adaptive mean as a gather, and a "repeat" gives each `kernel` elements `stride` times.
+    "nearest.T" is a downscale's transpose,
+    "bins" is adaptive pooling as a gather, and a "repeat" gives each `kernel` elements `stride` times.
     Otherwise the fields describe a "window"; `counted` is the padding that an average divides by.
     """
 
@@ -25,9 +26,14 @@ class Rule:
 
 
 @triton.jit
-def program_lanes(like: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """This program's lane numbers, in the integer width of `like`."""
-    return tl.program_id(0).to(like.dtype) * BLOCK + tl.arange(0, BLOCK)
+def program_number(like: tl.tensor, backwards: tl.tensor) -> tl.tensor:
+    """In the integer width of `like`. Going `backwards`, a launch starts on what the last one left in the cache."""
+    return tl.where(backwards != 0, tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(0)).to(like.dtype)
+
+
+@triton.jit
+def program_lanes(like: tl.tensor, BLOCK: tl.constexpr, backwards: tl.tensor = 0) -> tl.tensor:
+    return program_number(like, backwards) * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit

@@ -1,4 +1,7 @@
-"""One sampler for grid_sample, the spatial transformer and warp. Tiles are [pixels, channels]."""
+"""One sampler for grid_sample, the spatial transformer and warp. Tiles are [pixels, channels].
+
+The grid's second axis shares out the channels, where pixels alone would not fill the GPU.
+"""
 
 from dataclasses import dataclass
 
@@ -177,7 +180,7 @@ def sample_kernel(
     pixels = lane_pixels(layout, SPEC.where)
     like = widen(tl.zeros([], x.dtype.element_ty))
     taps = [_pixel_taps(coordinates, strides[1], pixel, layout, sizes, like, SPEC) for pixel in pixels]
-    done = tl.zeros([], layout[0].dtype)
+    done = tl.program_id(1).to(layout[0].dtype)
     while done * SPEC.channels < channels:
         channel = done * SPEC.channels + tl.arange(0, SPEC.channels)[None, :]
         real = channel < channels
@@ -192,7 +195,7 @@ def sample_kernel(
                 target, channel * strides[2][CHANNEL], offset_of(pixels[row][0], strides[2]), SPEC.across
             )
             tl.store(place, narrow(results[row], target.dtype.element_ty), pixels[row][1] & real)
-        done += 1
+        done += tl.num_programs(1)
 
 
 @triton.jit
@@ -259,6 +262,7 @@ def sample_backward_kernel(
     sizes: tl.tuple,
     channels: tl.tensor,
     strides: tl.tuple,  # of the first five tensors
+    share_stride: tl.tensor,  # from one share of the channels to the next, in `coordinates_grad`
     precision: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
@@ -269,7 +273,7 @@ def sample_backward_kernel(
     pulls = ()  # [row * RANK + axis]
     for _ in tl.static_range(len(pixels) * RANK):
         pulls += (zero,)
-    done = tl.zeros([], layout[0].dtype)
+    done = tl.program_id(1).to(layout[0].dtype)
     while done * SPEC.channels < channels:
         channel = done * SPEC.channels + tl.arange(0, SPEC.channels)[None, :]
         real = channel < channels
@@ -289,7 +293,7 @@ def sample_backward_kernel(
             pulls = added
         if sums is not None or peaks is not None:
             _scatter(grads, taps, pixels, sizes, strides[3], channel, real, (sums, peaks, precision), SPEC)
-        done += 1
+        done += tl.num_programs(1)
     if coordinates_grad is not None:
         totals = ()
         for row in tl.static_range(len(pixels)):
@@ -297,4 +301,5 @@ def sample_backward_kernel(
             for axis in tl.static_range(RANK):
                 per_axis += (tl.sum(pulls[row * RANK + axis], 1, keep_dims=True),)
             totals += (per_axis,)
+        coordinates_grad += tl.program_id(1) * share_stride
         store_coordinates(coordinates_grad, strides[4], pixels, totals, layout, SPEC.where, SPEC.where.source)

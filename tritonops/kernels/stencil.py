@@ -125,11 +125,12 @@ def stencil_kernel(
     strides: tl.tuple,  # of the four tensors
     radix: tl.tuple,
     scale: tl.tensor,
+    backwards: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     REDUCTION: tl.constexpr = SPEC.reduction
     # Spare lanes repeat the last one: they store the same bits, and nothing needs a lane mask.
-    coords = unravel(tl.minimum(program_lanes(lanes, SPEC.block), lanes - 1)[:, None], extents)
+    coords = unravel(tl.minimum(program_lanes(lanes, SPEC.block, backwards), lanes - 1)[:, None], extents)
     values = load_patch(source, strides[0], source_sizes, coords, SPEC.source, SPEC.fill)
     beside = None
     if beside_source is not None:

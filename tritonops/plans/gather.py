@@ -64,7 +64,7 @@ def add_gather(
     access = "vectors" if contiguous else "rows" if in_rows else "flat"
     shape_class = f"{reduction.kind}{'' if counts is None else '.T'} {kinds} {type_tag(*buffers)} {access}={widest}"
     default = config(BYTES=16, VECTORS=1 if widest == full and source_codes is None else 2)
-    if rules[-1].kind == "bins":  # narrow stores keep neighbouring lanes' loads close
+    if Rule("bins") in rules and not contiguous:  # narrow stores keep neighbouring lanes' loads close
         default = config(BYTES=max(4, itemsize), VECTORS=2)
     choice = plan.choose("gather", shape_class, CONFIGS, default, lambda choice: choice.kwargs["BYTES"] >= itemsize)
     vector = vector_of(choice)

@@ -23,6 +23,7 @@ class _Axis(NamedTuple):
     most_readers: int  # of one source element; 0 if unknown
     up: Rule | None  # the window whose transpose this map is
     down: Rule | None  # the window that this map is
+    thins: bool = False  # no element has two readers, and rounding finds the one
 
 
 def _study(length: int, resized: int, factor: float, mode: str) -> _Axis:
@@ -31,14 +32,17 @@ def _study(length: int, resized: int, factor: float, mode: str) -> _Axis:
         return _Axis(float(ratio), 0, None, None)
     index = np.arange(resized)
     position = index.astype(np.float32) + np.float32(0.5 if mode == "nearest-exact" else 0)
-    sources = np.minimum((position * ratio).astype(np.int64), length - 1)
+    unclamped = (position * ratio).astype(np.int64)
+    sources = np.minimum(unclamped, length - 1)
     most = int(np.unique(sources, return_counts=True)[1].max())
     up = Rule("window", most, most) if np.array_equal(sources, index // most) else None
     step = max(1, round(float(ratio)))
     down = (
         Rule("window", 1, step, before=-int(sources[0])) if np.array_equal(sources, sources[0] + index * step) else None
     )
-    return _Axis(float(ratio), most, up, down)
+    # A reader lies within 0.5 / ratio of the guess, which leaves float32's error the rest of 0.5.
+    thins = unclamped[-1] < length and resized < (1 - 1 / ratio) * _LONGEST_MAPPED
+    return _Axis(float(ratio), most, up, down, bool(thins))
 
 
 def add_nearest(
@@ -74,6 +78,10 @@ def add_nearest(
     buffers = (source, None, target, None)
     if not transposed:
         add_gather(plan, rules, [(length, axis.ratio) for length, axis in zip(lengths, axes, strict=True)], buffers)
+        return
+    if all(axis.thins for axis in axes):
+        thinned = per_axis([Rule(f"{mode}.T")] * len(axes), SAME, rank, channels_last)
+        add_gather(plan, thinned, [(size, axis.ratio) for size, axis in zip(sizes, axes, strict=True)], buffers)
         return
     most = max(axis.most_readers or _LONGEST_MAPPED for axis in axes)
     facts = [(size, length, axis.ratio) for size, length, axis in zip(sizes, lengths, axes, strict=True)]

@@ -1,6 +1,7 @@
 """Launches of the sampler and of affine_grid."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +14,11 @@ from tritonops.plans.axes import SAME, WHOLE, ceil_div, extents_of
 from tritonops.plans.reduce import add_reduce
 from tritonops.plans.restage import add_restage, flat_image
 from tritonops.plans.sampler_tiles import choose_tile
-from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, compute_dtype, is_channels_last_strides
+from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, compute_dtype, dense_strides, is_channels_last_strides
 from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for
 from tritonops.runtime.plan import Plan
 
+_ENOUGH_PROGRAMS = 2048
 _A = -0.75  # the bicubic kernel's parameter
 _WEIGHTS: dict[str, Polynomials] = {
     "nearest": ((1.0,),),
@@ -59,10 +61,11 @@ def _theta_partials(plan: Plan, theta_grad: Buffer, programs: int) -> Buffer:
     return plan.empty((samples, programs // samples, rows * columns), compute_dtype(theta_grad.dtype))
 
 
-def _add_partial_sum(plan: Plan, partials: Buffer, theta_grad: Buffer) -> None:
-    samples, _, entries = partials.shape
-    total = theta_grad.view((samples, 1, entries), (entries, entries, 1))
-    add_reduce(plan, (SAME, WHOLE, SAME), (partials, None, total, None), Reduction("sum"))
+def _add_sum(plan: Plan, partials: Buffer, total: Buffer, groups: int) -> None:
+    """Adds up (groups, any, entries) to (groups, entries)."""
+    shapes = [(groups, buffer.numel // total.numel, total.numel // groups) for buffer in (partials, total)]
+    source, target = (b.view(shape, dense_strides(shape)) for b, shape in zip((partials, total), shapes, strict=True))
+    add_reduce(plan, (SAME, WHOLE, SAME), (source, None, target, None), Reduction("sum"))
 
 
 def add_affine_grid(plan: Plan, source: Buffer, target: Buffer, align_corners: bool, transposed: bool) -> None:
@@ -78,7 +81,7 @@ def add_affine_grid(plan: Plan, source: Buffer, target: Buffer, align_corners: b
         affine_grid_kernel, programs, 4, (source, written), (layout, strides), where, reach=programs * where.block
     )
     if transposed:
-        _add_partial_sum(plan, written, target)
+        _add_sum(plan, written, target, target.shape[0])
 
 
 class _Sampling:
@@ -100,7 +103,12 @@ class _Sampling:
         self.across = "PIXELS" in sizes
         self.width = min(vector, sizes["CHANNELS"]) if self.across else 1
         where = Coordinates(
-            attrs.source, rank, attrs.align_corners, sizes.get("PIXELS", 32 * self.choice.num_warps), sizes["ROWS"]
+            attrs.source,
+            rank,
+            attrs.align_corners,
+            sizes.get("PIXELS", 32 * self.choice.num_warps),
+            sizes["ROWS"],
+            scatters and not os.environ.get("FWD"),
         )
         weights, slopes = (
             tuple(_derivative(_WEIGHTS[attrs.mode], order + extra) for order in attrs.orders) for extra in (0, 1)
@@ -117,6 +125,7 @@ class _Sampling:
             bool(sizes["MERGE"]),
         )
         self.layout, self.programs = _pixel_layout(where, self.samples, attrs.size, attrs.source == "theta")
+        self.shares = max(1, min(_ENOUGH_PROGRAMS // self.programs, self.channels // (2 * sizes["CHANNELS"])))
 
     def stage(self, x: Buffer) -> Buffer:
         if not self.staged:
@@ -135,7 +144,9 @@ class _Sampling:
         channels = Static(self.channels) if self.channels <= 4 else Multiple(self.channels, self.width)
         arguments = (self.layout, tuple(self.input_size), channels, *arguments)
         reach = self.programs * self.spec.where.block
-        self.plan.launch(kernel, self.programs, self.choice.num_warps, buffers, arguments, self.spec, reach=reach)
+        self.plan.launch(
+            kernel, (self.programs, self.shares), self.choice.num_warps, buffers, arguments, self.spec, reach=reach
+        )
 
 
 def add_sample(plan: Plan, x: Buffer, coordinates: Buffer, target: Buffer, attrs: Any) -> None:
@@ -179,6 +190,10 @@ def add_sample_backward(
     if coordinates_grad is not None and attrs.source == "theta":
         written = _theta_partials(plan, coordinates_grad, sampling.programs)
     read = sampling.stage(x) if written is not None else None
+    shares = written
+    if written is not None and sampling.shares > 1:
+        shares = plan.empty((sampling.shares * written.shape[0], *written.shape[1:]), compute_dtype(written.dtype))
+    share_stride = written and Multiple(written.numel, math.gcd(len(attrs.size), 2))
 
     def launch(read: Buffer | None, sums: Buffer | None, written: Buffer | None) -> None:
         where, where_grad = (
@@ -186,12 +201,16 @@ def add_sample_backward(
             _coordinate_strides(written, attrs.source, True),
         )
         strides = (sampling.strides(grad), sampling.strides(read), where, sampling.strides(sums or peaks), where_grad)
-        sampling.launch(sample_backward_kernel, (grad, read, coordinates, sums, written, peaks), strides, precision)
+        sampling.launch(
+            sample_backward_kernel, (grad, read, coordinates, sums, written, peaks), strides, share_stride, precision
+        )
 
     if deterministic:
         launch(None, None, None)
-    launch(read, sums, written)
+    launch(read, sums, shares)
+    if shares is not None and written is not None and shares is not written:
+        _add_sum(plan, shares, written, 1)
     if sums is not None and x_grad is not None and sums is not x_grad:
         add_restage(plan, sums, x_grad, peaks, precision)
     if written is not None and coordinates_grad is not None and written is not coordinates_grad:
-        _add_partial_sum(plan, written, coordinates_grad)
+        _add_sum(plan, written, coordinates_grad, x.shape[0])

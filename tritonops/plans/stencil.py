@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,10 @@ def fits_stencil(rules: Sequence[Rule], transposed: bool) -> bool:
     return area <= MAX_TAPS * (1 + disjoint)
 
 
+def _extent(rule: Rule) -> int:
+    return rule.dilation * (rule.kernel - 1) + 1
+
+
 class _Geometry(NamedTuple):
     """All that a tile depends on. Sizes are not here, so new sizes compile nothing."""
 
@@ -73,7 +78,7 @@ class _Geometry(NamedTuple):
     def values(self, tile: Tile) -> int:
         """How many unpooled elements one thread handles."""
         spans = (
-            (count - 1) * rule.stride + max(rule.kernel, rule.stride)
+            min((count - 1) * rule.stride + max(_extent(rule), rule.stride), count * max(rule.kernel, rule.stride))
             for count, rule in zip(tile.windows, self.rules, strict=True)
         )
         return math.prod(spans) * (tile.source_width if self.rules[-1] == SAME else 1)
@@ -158,6 +163,7 @@ def add_stencil(
     )
 
     window = "x".join("-" if rule == SAME else f"{rule.kernel}/{rule.stride}" for rule in rules)
+    window += " dilated" * any(rule.dilation > 1 for rule in rules)
     name = f"{'lp' if reduction.power or reduction.root else reduction.kind}{'.T' * transposed}"
     shape_class = f"{name} {window} {type_tag(*buffers)} vector={vector}{'' if pooled_aligned else ' ragged'}"
     choice = plan.choose("stencil", shape_class, CONFIGS, _rule_of_thumb(geometry), geometry.fits)
@@ -186,7 +192,7 @@ def add_stencil(
         programs,
         choice.num_warps,
         buffers,
-        (*arguments, radix and Divisor(radix), scale),
+        (*arguments, radix and Divisor(radix), scale, (len(plan.steps) % 2) * (os.environ.get("FWD") is None)),
         spec,
         reach=reach,
     )

@@ -1,5 +1,7 @@
 """The pooling launches that run on the gather kernel."""
 
+import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +9,7 @@ from tritonops.kernels.arithmetic import Reduction
 from tritonops.kernels.indexing import Rule
 from tritonops.plans.axes import SAME, adaptive_taps, ceil_div, taps_of
 from tritonops.plans.gather import COPY, add_gather
+from tritonops.plans.stencil import fits_stencil
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer
 from tritonops.runtime.launch import Divisor
 from tritonops.runtime.plan import Plan
@@ -48,6 +51,8 @@ def add_repeat(
     # The stencil needs a lane's stores to fill whole vectors, or it leaves sectors half written.
     row_bytes, planar = target.vector * target.dtype.itemsize, rules[-1] != SAME
     fills_vectors = row_bytes >= 8 and target.vector % rules[-1].stride == 0 and all(rule.stride <= 4 for rule in rules)
+    if os.environ.get("STENCIL") and fits_stencil(rules, True):
+        return False
     if fills_vectors and (reduction != COPY or (planar and row_bytes == VECTOR_BYTES and target.dtype.itemsize < 4)):
         return False
     repeats = [rule if rule == SAME else Rule("repeat", stride=rule.stride) for rule in rules]
@@ -61,16 +66,18 @@ def add_repeat(
 
 
 def add_small_bins(
-    plan: Plan, rules: Sequence[Rule], source: Buffer, target: Buffer, reduction: Reduction, scale: float | None
+    plan: Plan, rules: Sequence[Rule], buffers: Sequence[Any], reduction: Reduction, scale: float | None
 ) -> bool:
-    """An adaptive mean over small windows, in one launch. Returns whether it applies."""
-    axes = [axis for axis in zip(rules, source.shape, target.shape, strict=True) if axis[0] != SAME]
+    """An adaptive mean or maximum over small windows, in one launch. Returns whether it applies."""
+    axes = [axis for axis in zip(rules, buffers[0].shape, buffers[2].shape, strict=True) if axis[0] != SAME]
     taps = [adaptive_taps(length, bins) for _, length, bins in axes]
-    if not reduction.mean or any(rule.kind != "adaptive" for rule, *_ in axes) or max(taps) > 6:
+    if any(rule.kind != "adaptive" for rule, *_ in axes) or max(taps) > 8:
         return False
-    facts = [(length, bins, Divisor(bins)) for _, length, bins in axes]
-    counts = [0] * (len(axes) - 1) + [3 if taps[-1] <= 3 else 6]
+    facts = [
+        (length, bins, Divisor(bins), taps[i], math.prod(taps[i + 1 :])) for i, (_, length, bins) in enumerate(axes)
+    ]
+    counts = [0] * (len(axes) - 1) + [next(count for count in (3, 5, 8) if count >= taps[-1])]
     bins = [rule if rule == SAME else Rule("bins") for rule in rules]
     reach = max((length + 1) * (count + 1) for _, length, count in axes)
-    add_gather(plan, bins, facts, (source, None, target, None), Reduction("sum"), counts, scale=scale, reach=reach)
+    add_gather(plan, bins, facts, buffers, Reduction(reduction.kind), counts, scale=scale, reach=reach)
     return True

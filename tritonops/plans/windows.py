@@ -48,8 +48,9 @@ def add_windows(
     scale: float | None = None,
 ) -> None:
     rules, (source, target, codes) = merged(rules, (source, target, codes))
-    add_shortcut = add_repeat if transposed else add_small_bins
-    if codes is None and add_shortcut(plan, rules, source, target, reduction, scale):
+    if transposed and codes is None and add_repeat(plan, rules, source, target, reduction, scale):
+        return
+    if not transposed and add_small_bins(plan, rules, (source, None, target, codes), reduction, scale):
         return
     unpooled, pooled = (target.shape, source.shape) if transposed else (source.shape, target.shape)
     taps = [taps_of(*axis) for axis in zip(rules, unpooled, pooled, strict=True)]

@@ -60,10 +60,10 @@ class _Frame(threading.local):
 
 
 def launcher(
-    function: c_void_p, programs: int, threads: int, shared: int, slots: Sequence[int], numbers: Sequence[Any]
+    function: c_void_p, grid: Sequence[int], threads: int, shared: int, slots: Sequence[int], numbers: Sequence[Any]
 ) -> Step:
     """The kernel takes the addresses in `slots` (two or more), and then `numbers`, which are ctypes values."""
-    frame = _Frame(function, (programs, 1, 1, threads, 1, 1, shared), len(slots), numbers)
+    frame = _Frame(function, (*grid, 1, threads, 1, 1, shared), len(slots), numbers)
     fill, pick = struct.Struct(f"Q16x{len(slots)}Q").pack_into, operator.itemgetter(*slots)
     launch = _driver().cuLaunchKernelEx
 

@@ -27,6 +27,6 @@ def _typed(kind: Any, value: Any) -> Any:
     return tl.tensor(TensorHandle(np.array([value], f"{kind[0]}{dtype.itemsize}"), dtype), dtype)
 
 
-def interpret(kernel: Any, programs: int, tensors: Sequence[Any], types: Any, values: Any, spec: Any) -> None:
+def interpret(kernel: Any, grid: Any, tensors: Sequence[Any], types: Any, values: Any, spec: Any) -> None:
     with np.errstate(all="ignore"):
-        kernel[(programs,)](*tensors, *_typed(types, values), spec)
+        kernel[grid](*tensors, *_typed(types, values), spec)

@@ -142,14 +142,15 @@ class Launch:
     def __init__(
         self,
         kernel: Any,
-        programs: int,
+        programs: int | tuple[int, int],
         num_warps: int,
         buffers: Sequence[Buffer | None],
         arguments: tuple[Any, ...],
         spec: Any,
         reach: int = 0,  # the largest number that the kernel computes, where it passes the offsets
     ) -> None:
-        self.kernel, self.programs, self.buffers, self.spec = kernel, programs, buffers, spec
+        self.kernel, self.buffers, self.spec = kernel, buffers, spec
+        self.grid = (programs, 1) if isinstance(programs, int) else programs
         present = [buffer for buffer in buffers if buffer is not None]
         self._integer = "i64" if max(reach, *(buffer.span for buffer in present)) >= WIDE_FROM else "i32"
         self._real = "fp64" if any(buffer.dtype == torch.float64 for buffer in present) else "fp32"
@@ -198,10 +199,10 @@ class Launch:
         if INTERPRETED:
             return self._interpret
         function, shared = _loaded(self.source, device)
-        return driver.launcher(function, self.programs, 32 * self.source.num_warps, shared, *self.parameters())
+        return driver.launcher(function, self.grid, 32 * self.source.num_warps, shared, *self.parameters())
 
     def _interpret(self, _stream: int, tensors: Sequence[Any]) -> None:
         from tritonops.runtime.interpreter import interpret
 
         pointers = [buffer and tensors[buffer.slot].detach().view(buffer.dtype) for buffer in self.buffers]
-        interpret(self.kernel, self.programs, pointers, self._types[:-1], self._values[:-1], self.spec)
+        interpret(self.kernel, self.grid, pointers, self._types[:-1], self._values[:-1], self.spec)

@@ -84,8 +84,8 @@ class Op:
         returns = "Tensor" if self.outputs == 1 else f"({', '.join(['Tensor'] * self.outputs)})"
         _LIBRARY.define(f"{name}({', '.join(parameters)}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.tritonops, name).default
+        self.overload._op = functools.partial(self._from_graph, self.overload._op)  # first: it sets the hash
         OPS[self.overload] = self
-        self.overload._op = functools.partial(self._from_graph, self.overload._op)
         self._apply = node_named(name.title().replace("_", "")).apply
         for device in ("CUDA", "CPU") if INTERPRETED else ("CUDA",):
             _LIBRARY.impl(name, self._unpacked(lambda attrs, *tensors: self.bound(attrs, tensors)(*tensors)), device)
@@ -102,16 +102,13 @@ class Op:
 
     def _from_graph(self, dispatcher: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """A compiled graph's call. Through the dispatcher it would cost the host five times as much."""
+        if keywords or torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            return dispatcher(*arguments, **keywords)
         tensors = arguments[: len(self.inputs)]
-        if not (keywords or torch.is_grad_enabled() or forward_ad._current_level >= 0):
-            key = dispatcher, arguments[len(tensors) :], tensors
-            if run := recall(*key) or (
-                type(tensors[0]) is Tensor
-                and is_ours(tensors[0])
-                and decided(*key, lambda: self.eager(*self.split(arguments)))
-            ):
-                return run(*tensors)[0] if self.outputs == 1 else tuple(run(*tensors))
-        return dispatcher(*arguments, **keywords)
+        key = dispatcher, arguments[len(tensors) :], tensors
+        if (run := recall(*key)) is None and type(tensors[0]) is Tensor and is_ours(tensors[0]):
+            run = decided(*key, lambda: self.eager(*self.split(arguments)))
+        return self.packed(run(*tensors)) if run else dispatcher(*arguments)
 
     def eager(self, attrs: Any, tensors: Tensors) -> Run:
         """The cheapest way to run on plain tensors like these: it skips torch's dispatcher."""
@@ -155,10 +152,12 @@ class Op:
 
         def kernel(*arguments: Any) -> Any:
             attrs, tensors = self.split(arguments)
-            results = function(attrs, *tensors)
-            return results[0] if self.outputs == 1 else tuple(results)
+            return self.packed(function(attrs, *tensors))
 
         return kernel
+
+    def packed(self, results: Sequence[Any]) -> Any:
+        return results[0] if self.outputs == 1 else tuple(results)
 
     def fake(self, attrs: Any, *tensors: Tensor) -> Tensors:
         layouts = self.results(attrs, *tensors)
@@ -196,7 +195,7 @@ class Op:
             results = [result.unflatten(0, (size, samples)) for result in results]
         else:
             results = self._dispatched(attrs._replace(channels_last=False), *tensors)
-        return (results[0], 0) if self.outputs == 1 else (tuple(results), (0,) * self.outputs)
+        return self.packed(results), self.packed([0] * self.outputs)
 
 
 class LinearOp(Op):

@@ -86,7 +86,7 @@ class Plan:
         self.choices.append(Choice(key, configs, fits, chosen))
         return chosen
 
-    def launch(self, kernel: Any, programs: int, num_warps: int, *arguments: Any, reach: int = 0) -> None:
+    def launch(self, kernel: Any, programs: Any, num_warps: int, *arguments: Any, reach: int = 0) -> None:
         """`arguments` are a Launch's buffers, run-time arguments and spec."""
         if programs:
             self.steps.append(Launch(kernel, programs, num_warps, *arguments, reach=reach))  # type: ignore[misc]

@@ -30,6 +30,5 @@ class Recorder(TorchDispatchMode):
             attrs, tensors = op.split(args)
             self.calls.append(Recorded(op, attrs, tensors))
             if self.dry:
-                results = op.fake(attrs, *tensors)
-                return results[0] if op.outputs == 1 else tuple(results)
+                return op.packed(op.fake(attrs, *tensors))
         return func(*args, **(kwargs or {}))
