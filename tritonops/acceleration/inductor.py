@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops.ops.windows import Windows
+from tritonops.plans.pooling import Windows
 
 SMALL = 1 << 23  # elements; below this the call's host time outweighs the kernel's gain
 

@@ -18,8 +18,8 @@ from tritonops.ops.arguments import (
     is_sequence,
     one_of,
 )
-from tritonops.ops.windows import Windows
 from tritonops.plans.axes import ceil_div
+from tritonops.plans.pooling import Windows
 from tritonops.runtime.buffers import is_channels_last
 from tritonops.runtime.signatures import surely
 
@@ -67,19 +67,12 @@ def fixed_windows(
         befores.append(before)
         afters.append(after)
     check_addressable("padding", input.shape[: input.dim() - rank], size)
-    return Windows(
-        tuple(size),
-        keeps_channels_last(input, rank),
-        tuple(kernel),
-        tuple(stride),
-        tuple(dilation),
-        tuple(befores),
-        tuple(afters),
-    )
+    fields = map(tuple, (kernel, stride, dilation, befores, afters))
+    return Windows(tuple(size), keeps_channels_last(input, rank), *fields)  # type: ignore[arg-type]
 
 
 def torch_windows(
-    input: Tensor, rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+    input: Tensor, rank: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
 ) -> Windows:
     check_rank("input", input, (rank + 1, rank + 2))
     check_not_empty(input, rank + 1)

@@ -10,8 +10,9 @@ from tritonops.cudnn_bridge.support import lrn_refusal, lrn_shape_refusal
 from tritonops.ops import plain
 from tritonops.ops.arguments import ArgumentError, check_dtype, finite, integer
 from tritonops.ops.backends import why_triton
-from tritonops.ops.windows import Windows, window_sum
+from tritonops.ops.windows import window_sum
 from tritonops.plans.lrn import MAX_UNROLLED_SIZE, add_cudnn_lrn, add_lrn, window_reach
+from tritonops.plans.pooling import Windows
 from tritonops.runtime.buffers import Layout, compute_dtype, is_channels_last
 from tritonops.runtime.dispatch import Call, Operator
 from tritonops.runtime.op import Op, Tensors, wants_higher_order
@@ -29,16 +30,9 @@ class Norm(NamedTuple):
 def _channel_sums(attrs: Norm, x: Tensor, transposed: bool = False) -> Tensor:
     behind, ahead = window_reach(attrs.size, x.shape[1])
     ones, zeros = (1,) * (x.dim() - 1), (0,) * (x.dim() - 2)
-    windows = Windows(
-        tuple(x.shape[1:]),
-        attrs.channels_last,
-        (behind + ahead + 1, *ones[1:]),
-        ones,
-        ones,
-        (behind, *zeros),
-        (ahead, *zeros),
-    )
-    return window_sum(windows._replace(transposed=transposed), x)[0]
+    kernel, before, after = (behind + ahead + 1, *ones[1:]), (behind, *zeros), (ahead, *zeros)
+    windows = Windows(tuple(x.shape[1:]), attrs.channels_last, kernel, ones, ones, before, after, transposed=transposed)
+    return window_sum(windows, x)[0]
 
 
 def _widened(attrs: Norm, x: Tensor) -> tuple[Tensor, Tensor]:

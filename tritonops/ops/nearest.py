@@ -25,8 +25,9 @@ from tritonops.ops.arguments import (
 )
 from tritonops.ops.geometry import keeps_channels_last
 from tritonops.ops.pooling import summed
-from tritonops.ops.windows import Windows, window_sum
+from tritonops.ops.windows import window_sum
 from tritonops.plans.nearest import add_nearest
+from tritonops.plans.pooling import Windows
 from tritonops.runtime.dispatch import Call, Operator
 from tritonops.runtime.op import LinearOp
 from tritonops.runtime.plan import Plan
@@ -44,9 +45,7 @@ class Nearest(LinearOp):
     Attrs = Resize
 
     def build(self, plan: Plan, attrs: Resize) -> None:
-        add_nearest(
-            plan, plan.inputs[0], plan.outputs[0], attrs.factors, attrs.mode, attrs.transposed, attrs.channels_last
-        )
+        add_nearest(plan, plan.inputs[0], plan.outputs[0], attrs)
 
 
 nearest = Nearest("nearest")
@@ -64,13 +63,7 @@ def _scaled(length: int, factor: float) -> int:
 
 
 def _interpolate(
-    input: Tensor,
-    size: Any,
-    scale_factor: Any,
-    mode: str,
-    align_corners: Any,
-    recompute_scale_factor: Any,
-    antialias: bool,
+    input: Tensor, size: Any, scale_factor: Any, mode: str, align_corners: Any, recompute: Any, antialias: bool
 ) -> Call:
     if mode not in ("nearest", "nearest-exact", "area"):
         return Call(None, route="torch", reason=f"mode {mode!r} is torch's")
@@ -85,13 +78,13 @@ def _interpolate(
     check_not_empty(input, rank + 1)
     factors = (0.0,) * rank
     if size is not None:
-        if recompute_scale_factor:
+        if recompute:
             raise ArgumentError("recompute_scale_factor is not meaningful with an explicit size")
         resized = integers("size", size, rank, most=MAX_ELEMENTS)
     else:
         given = [real("scale_factor", factor) for factor in each_axis("scale_factor", scale_factor, rank)]
         resized = tuple(_scaled(length, factor) for length, factor in zip(lengths, given, strict=True))
-        if not recompute_scale_factor:
+        if not recompute:
             # In 2-D alone, torch's CUDA kernel copies an axis that keeps its length.
             factors = tuple(
                 0.0 if rank == 2 and 1 < given[i] < 2 and resized[i] == lengths[i] else given[i] for i in range(rank)

@@ -14,7 +14,7 @@ from torch.nn.functional import max_pool2d, pad
 
 from tritonops.ops.arguments import integers
 from tritonops.ops.geometry import keeps_channels_last, pool_windows
-from tritonops.ops.windows import Windows
+from tritonops.plans.pooling import Windows
 from tritonops.runtime.buffers import compute_dtype
 
 
@@ -44,22 +44,10 @@ def _pool_axis(x: Tensor, windows: Windows, axis: int, kind: str) -> Tensor:
     return result.movedim(-1, 2 + axis)
 
 
-def pool(
-    input: Tensor,
-    kind: str,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    convention: str,
-    count_include_pad: bool,
-    p: float,
-    signed: bool,
-) -> Tensor:
+def pool(input: Tensor, kind: str, kernel_size: Any, *arguments: Any) -> Tensor:
+    *window, count_include_pad, p, signed = arguments
     whole = tuple(input.shape[2:]) if kernel_size is None else kernel_size
-    windows = pool_windows(input, whole, stride, padding, dilation, convention)._replace(
-        count_padding=count_include_pad
-    )
+    windows = pool_windows(input, whole, *window)._replace(count_padding=count_include_pad)
     x = input if kind == "max" and input.dtype != torch.bool else input.to(compute_dtype(input.dtype))
     if kind == "lp" and p == math.inf:
         x, kind = x.abs(), "max"

@@ -11,7 +11,9 @@ from torch import Tensor
 from tritonops.ops import plain
 from tritonops.ops.arguments import ORDERED, ArgumentError, check_dtype, integer, one_of, real
 from tritonops.ops.geometry import adaptive_windows, pool_windows, torch_windows
-from tritonops.ops.windows import Windows, window_argmax, window_lp, window_max, window_sum, winner_indices
+from tritonops.ops.lp import window_lp
+from tritonops.ops.windows import window_argmax, window_max, window_sum, winner_indices
+from tritonops.plans.pooling import Windows
 from tritonops.runtime.dispatch import Call, Operator, perform
 
 
@@ -48,29 +50,13 @@ def _lp(input: Tensor, windows: Windows, name: str, p: Any, norm: str) -> Call:
     return Call(window_lp, windows._replace(p=p, norm=norm))
 
 
-def _max_pool(
-    rank: int,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: bool,
-    return_indices: bool,
-) -> Call:
-    return _max(input, torch_windows(input, rank, kernel_size, stride, padding, dilation, ceil_mode), return_indices)
+def _max_pool(rank: int, input: Tensor, *arguments: Any) -> Call:
+    *window, return_indices = arguments
+    return _max(input, torch_windows(input, rank, *window), return_indices)
 
 
-def _avg_pool(
-    rank: int,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    ceil_mode: bool,
-    count_include_pad: bool,
-    divisor_override: Any = None,
-) -> Call:
+def _avg_pool(rank: int, input: Tensor, *arguments: Any) -> Call:
+    kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override = (*arguments, None)[:6]
     windows = torch_windows(input, rank, kernel_size, stride, padding, 1, ceil_mode)
     if rank == 3 and any(length < size for length, size in zip(input.shape[-3:], windows.kernel, strict=True)):
         raise ArgumentError(f"input of shape {tuple(input.shape)} is smaller than kernel_size {windows.kernel}")
@@ -94,20 +80,10 @@ def _adaptive_max_pool(rank: int, input: Tensor, output_size: Any, return_indice
     return _max(input, adaptive_windows(input, rank, output_size), return_indices)
 
 
-def _pool(
-    input: Tensor,
-    kind: str,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    convention: str,
-    count_include_pad: bool,
-    p: Any,
-    signed: bool,
-) -> Call:
+def _pool(input: Tensor, kind: str, *arguments: Any) -> Call:
+    *window, count_include_pad, p, signed = arguments
     one_of("kind", kind, ("max", "avg", "sum", "lp"))
-    windows = pool_windows(input, kernel_size, stride, padding, dilation, convention)
+    windows = pool_windows(input, *window)
     if kind == "max":
         return _max(input, windows)
     if kind == "lp":

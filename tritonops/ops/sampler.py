@@ -97,16 +97,11 @@ def _gradients(
 
 
 def _gradient_changes(
-    attrs: Sampling,
-    grad: Tensor,
-    x: Tensor,
-    where: Tensor,
-    x_change: Tensor | None,
-    where_change: Tensor | None,
-    wants: Sequence[bool],
+    attrs: Sampling, saved: Tensors, changes: Sequence[Tensor | None], wants: Sequence[bool]
 ) -> list[tuple[Tensor | None, Tensor | None]]:
     """Terms of how both gradients change with the data and the coordinates. A Hessian is
     symmetric, so this serves forward and reverse mode alike."""
+    (grad, x, where), (x_change, where_change) = saved, changes
     terms = [
         _gradients(derivative, grad * distance, x.to(distance.dtype), where, wants)
         for derivative, distance in _along(attrs, where_change)
@@ -121,11 +116,8 @@ class Sample(Op):
     inputs = ("input", "coordinates")
     per_sample = True
 
-    def results(self, attrs: Sampling, *tensors: Any) -> Sequence[Layout]:
-        return (Layout((*tensors[0].shape[:2], *attrs.size), tensors[0].dtype, attrs.channels_last),)
-
     def build(self, plan: Plan, attrs: Sampling) -> None:
-        add_sample(plan, plan.inputs[0], plan.inputs[1], plan.outputs[0], attrs)
+        add_sample(plan, attrs)
 
     def save(self, attrs: Sampling, inputs: Tensors, outputs: Tensors) -> Tensors:
         return inputs
@@ -153,34 +145,25 @@ class SampleBackward(Sample):
 
     def results(self, attrs: Sampling, *tensors: Any) -> Sequence[Layout]:
         _, x, where = tensors
-        return (
+        x_grad = (
             Layout(tuple(x.shape), x.dtype, attrs.channels_last)
             if attrs.wants_input
-            else Layout((x.shape[0], 0), x.dtype),
-            Layout(tuple(where.shape) if attrs.wants_coordinates else (x.shape[0], 0), where.dtype),
+            else Layout((x.shape[0], 0), x.dtype)
         )
+        return x_grad, Layout(tuple(where.shape) if attrs.wants_coordinates else (x.shape[0], 0), where.dtype)
 
     def build(self, plan: Plan, attrs: Sampling) -> None:
-        (grad, x, where), (x_grad, where_grad) = plan.inputs, plan.outputs
-        add_sample_backward(
-            plan,
-            grad,
-            x,
-            where,
-            x_grad if attrs.wants_input else None,
-            where_grad if attrs.wants_coordinates else None,
-            attrs,
-        )
+        add_sample_backward(plan, attrs)
 
     def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
         (grad, x, where), (wants_grad, *wants) = saved, ctx.needs_input_grad[-3:]
-        terms = _gradient_changes(ctx.site.attrs, grad, x, where, grads[0], grads[1], wants)
+        terms = _gradient_changes(ctx.site.attrs, saved, grads, wants)
         grad_grad = _sample_change(ctx.site.attrs, x, where, grads, grad.dtype) if wants_grad else None
         return grad_grad, _total([term[0] for term in terms], x.dtype), _total([term[1] for term in terms], where.dtype)
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
-        (grad, x, where), wants = saved, (ctx.site.attrs.wants_input, ctx.site.attrs.wants_coordinates)
-        terms = _gradient_changes(ctx.site.attrs, grad, x, where, tangents[1], tangents[2], wants)
+        (_, x, where), wants = saved, (ctx.site.attrs.wants_input, ctx.site.attrs.wants_coordinates)
+        terms = _gradient_changes(ctx.site.attrs, saved, tangents[1:], wants)
         if tangents[0] is not None:
             terms.append(_gradients(ctx.site.attrs, tangents[0], x, where, wants))
         layouts = self.results(ctx.site.attrs, *saved)

@@ -42,6 +42,10 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
 
 
+def extent_of(rule: Rule) -> int:
+    return rule.dilation * (rule.kernel - 1) + 1
+
+
 def adaptive_taps(length: int, bins: int) -> int:
     """A bound on the longest adaptive window."""
     return length // bins if length % bins == 0 else (length + 2 * bins - 2) // bins

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from tritonops.cudnn_bridge.calls import PadCall
-from tritonops.kernels.arithmetic import Reduction
 from tritonops.kernels.indexing import Rule
 from tritonops.plans.axes import SAME
 from tritonops.plans.gather import add_gather, made_dense
+from tritonops.plans.task import COPY, SUM, Task
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer
 from tritonops.runtime.launch import Multiple
 from tritonops.runtime.plan import Plan
@@ -37,15 +37,8 @@ def add_constant_pad(plan: Plan, source: Buffer, target: Buffer, before: Sequenc
             of = vector if aligned and axis == len(before) - 1 else 1
             facts.append((Multiple(length, of), Multiple(shift, of)))
     fill = torch.full((), value, dtype=source.dtype, device="cpu").view(source.as_bits().dtype).item()
-    add_gather(
-        plan,
-        rules,
-        facts,
-        (source, None, target, None),
-        aligned_rows=aligned,
-        fill=int(fill),
-        reach=2 * max(map(abs, before)),
-    )
+    reach = 2 * max(map(abs, before))
+    add_gather(plan, Task(rules, source, target), facts, aligned_rows=aligned, fill=int(fill), reach=reach)
 
 
 def add_cudnn_pad(plan: Plan, source: Buffer, target: Buffer, before: Sequence[int]) -> None:
@@ -84,8 +77,4 @@ def add_border_pad(
             counts.append(2 if most <= 2 else 0)
         else:
             counts.append(2 if ahead + behind < length - 1 and min(ahead, behind) >= 0 else 3)
-    buffers = (source, None, target, None)
-    if transposed:
-        add_gather(plan, rules, facts, buffers, Reduction("sum"), counts)
-    else:
-        add_gather(plan, rules, facts, buffers)
+    add_gather(plan, Task(rules, source, target, SUM if transposed else COPY), facts, counts if transposed else None)

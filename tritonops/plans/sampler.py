@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from tritonops.kernels.arithmetic import Reduction
 from tritonops.kernels.coordinates import Coordinates, affine_grid_kernel
 from tritonops.kernels.sampler import Polynomials, SamplerSpec, sample_backward_kernel, sample_kernel
 from tritonops.plans.axes import SAME, WHOLE, ceil_div, extents_of
 from tritonops.plans.reduce import add_reduce
 from tritonops.plans.restage import add_restage, flat_image
 from tritonops.plans.sampler_tiles import choose_tile
+from tritonops.plans.task import SUM, Task
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, compute_dtype, dense_strides, is_channels_last_strides
 from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for
 from tritonops.runtime.plan import Plan
@@ -65,7 +65,7 @@ def _add_sum(plan: Plan, partials: Buffer, total: Buffer, groups: int) -> None:
     """Adds up (groups, any, entries) to (groups, entries)."""
     shapes = [(groups, buffer.numel // total.numel, total.numel // groups) for buffer in (partials, total)]
     source, target = (b.view(shape, dense_strides(shape)) for b, shape in zip((partials, total), shapes, strict=True))
-    add_reduce(plan, (SAME, WHOLE, SAME), (source, None, target, None), Reduction("sum"))
+    add_reduce(plan, Task((SAME, WHOLE, SAME), source, target, SUM))
 
 
 def add_affine_grid(plan: Plan, source: Buffer, target: Buffer, align_corners: bool, transposed: bool) -> None:
@@ -102,28 +102,13 @@ class _Sampling:
         sizes = self.choice.kwargs
         self.across = "PIXELS" in sizes
         self.width = min(vector, sizes["CHANNELS"]) if self.across else 1
+        lanes, orders = sizes.get("PIXELS", 32 * self.choice.num_warps), attrs.orders
         where = Coordinates(
-            attrs.source,
-            rank,
-            attrs.align_corners,
-            sizes.get("PIXELS", 32 * self.choice.num_warps),
-            sizes["ROWS"],
-            scatters and not os.environ.get("FWD"),
+            attrs.source, rank, attrs.align_corners, lanes, sizes["ROWS"], scatters and not os.environ.get("FWD")
         )
-        weights, slopes = (
-            tuple(_derivative(_WEIGHTS[attrs.mode], order + extra) for order in attrs.orders) for extra in (0, 1)
-        )
-        self.spec = SamplerSpec(
-            where,
-            attrs.mode,
-            attrs.padding,
-            sizes["CHANNELS"],
-            attrs.orders,
-            weights,
-            slopes,
-            self.across,
-            bool(sizes["MERGE"]),
-        )
+        weights, slopes = (tuple(_derivative(_WEIGHTS[attrs.mode], order + n) for order in orders) for n in (0, 1))
+        tile = sizes["CHANNELS"], orders, weights, slopes, self.across, bool(sizes["MERGE"])
+        self.spec = SamplerSpec(where, attrs.mode, attrs.padding, *tile)
         self.layout, self.programs = _pixel_layout(where, self.samples, attrs.size, attrs.source == "theta")
         self.shares = max(1, min(_ENOUGH_PROGRAMS // self.programs, self.channels // (2 * sizes["CHANNELS"])))
 
@@ -149,68 +134,55 @@ class _Sampling:
         )
 
 
-def add_sample(plan: Plan, x: Buffer, coordinates: Buffer, target: Buffer, attrs: Any) -> None:
+def add_sample(plan: Plan, attrs: Any) -> None:
+    (x, coordinates), (target,) = plan.inputs, plan.outputs
     sampling = _Sampling(plan, x, attrs, "forward", False)
     x = sampling.stage(x)
     strides = (sampling.strides(x), _coordinate_strides(coordinates, attrs.source), sampling.strides(target))
     sampling.launch(sample_kernel, (x, coordinates, target), strides)
 
 
-def add_sample_backward(
-    plan: Plan,
-    grad: Buffer,
-    x: Buffer,
-    coordinates: Buffer,
-    x_grad: Buffer | None,
-    coordinates_grad: Buffer | None,
-    attrs: Any,
-) -> None:
+def add_sample_backward(plan: Plan, attrs: Any) -> None:
+    (grad, x, coordinates), (x_grad, coordinates_grad) = plan.inputs, plan.outputs
     if grad.numel == 0:
-        for result in filter(None, (x_grad, coordinates_grad)):
-            plan.zero(result)
+        plan.zero(x_grad)
+        plan.zero(coordinates_grad)
         return
-    deterministic = attrs.deterministic and x_grad is not None
-    only = "-input" if coordinates_grad is None else "-coordinates" if x_grad is None else ""
-    name = f"backward{only}{'-exact' * deterministic}"
-    sampling = _Sampling(plan, x, attrs, name, x_grad is not None)
+    deterministic = attrs.deterministic and attrs.wants_input
+    only = "-input" if not attrs.wants_coordinates else "" if attrs.wants_input else "-coordinates"
+    sampling = _Sampling(plan, x, attrs, f"backward{only}{'-exact' * deterministic}", attrs.wants_input)
 
-    sums = peaks = precision = None
-    if x_grad is not None:
+    sums = peaks = precision = read = written = shares = None
+    if attrs.wants_input:
         # Lanes along pixels need planar sums to share sectors.
         last = sampling.staged or (attrs.channels_last and (sampling.across or not sampling.spec.merge))
         dtype = torch.int64 if deterministic else compute_dtype(x.dtype)
-        sums = plan.zero(
-            x_grad if dtype == x.dtype and last == attrs.channels_last else plan.empty(x.shape, dtype, last)
-        )
+        in_place = dtype == x.dtype and last == attrs.channels_last
+        sums = plan.zero(x_grad if in_place else plan.empty(x.shape, dtype, last))
         if deterministic:
             peaks = plan.zero(plan.empty(x.shape, torch.int32, last))
             # Even if every tap of a sample lands on one element, their sum fits an int64.
             precision = 62 - (math.prod(attrs.size) * len(_WEIGHTS[attrs.mode]) ** len(attrs.size)).bit_length()
-    written = coordinates_grad
-    if coordinates_grad is not None and attrs.source == "theta":
-        written = _theta_partials(plan, coordinates_grad, sampling.programs)
-    read = sampling.stage(x) if written is not None else None
-    shares = written
-    if written is not None and sampling.shares > 1:
-        shares = plan.empty((sampling.shares * written.shape[0], *written.shape[1:]), compute_dtype(written.dtype))
+    if attrs.wants_coordinates:
+        is_theta = attrs.source == "theta"
+        written = shares = _theta_partials(plan, coordinates_grad, sampling.programs) if is_theta else coordinates_grad
+        read = sampling.stage(x)
+        if sampling.shares > 1:
+            shares = plan.empty((sampling.shares * written.shape[0], *written.shape[1:]), compute_dtype(written.dtype))
     share_stride = written and Multiple(written.numel, math.gcd(len(attrs.size), 2))
 
-    def launch(read: Buffer | None, sums: Buffer | None, written: Buffer | None) -> None:
-        where, where_grad = (
-            _coordinate_strides(coordinates, attrs.source),
-            _coordinate_strides(written, attrs.source, True),
-        )
-        strides = (sampling.strides(grad), sampling.strides(read), where, sampling.strides(sums or peaks), where_grad)
-        sampling.launch(
-            sample_backward_kernel, (grad, read, coordinates, sums, written, peaks), strides, share_stride, precision
-        )
+    def launch(read: Buffer | None, sums: Buffer | None, shares: Buffer | None) -> None:
+        where, moves = _coordinate_strides(coordinates, attrs.source), _coordinate_strides(shares, attrs.source, True)
+        strides = (sampling.strides(grad), sampling.strides(read), where, sampling.strides(sums or peaks), moves)
+        buffers = (grad, read, coordinates, sums, shares, peaks)
+        sampling.launch(sample_backward_kernel, buffers, strides, share_stride, precision)
 
     if deterministic:
         launch(None, None, None)
     launch(read, sums, shares)
-    if shares is not None and written is not None and shares is not written:
+    if shares and written and shares is not written:
         _add_sum(plan, shares, written, 1)
-    if sums is not None and x_grad is not None and sums is not x_grad:
+    if sums and sums is not x_grad:
         add_restage(plan, sums, x_grad, peaks, precision)
-    if written is not None and coordinates_grad is not None and written is not coordinates_grad:
+    if written and written is not coordinates_grad:
         _add_sum(plan, written, coordinates_grad, x.shape[0])

@@ -49,12 +49,8 @@ def choose_tile(plan: Plan, x: Buffer, layout: str, name: str, attrs: Any, taps:
     rows = 2 if tall and layout != "staged" and taps <= (4 if by_channel else 8) else 1
     if by_channel:
         width = min(covering, 32)
-        default = config(
-            CHANNELS=width,
-            PIXELS=(1024 if rows == 1 and taps <= 4 and name == "forward" else 512) // width,
-            ROWS=rows,
-            MERGE=int(merges and rows > 1),
-        )
+        held = 1024 if rows == 1 and taps <= 4 and name == "forward" else 512
+        default = config(CHANNELS=width, PIXELS=held // width, ROWS=rows, MERGE=int(merges and rows > 1))
     else:
         default = config(CHANNELS=min(covering, 4), ROWS=rows, MERGE=int(merges))
     kind = f"{name} {attrs.source} {attrs.mode} {len(attrs.size)}d {layout}"

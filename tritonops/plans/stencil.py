@@ -2,18 +2,20 @@
 
 import functools
 import math
+import operator
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 
 from tritonops.kernels.arithmetic import Reduction
 from tritonops.kernels.indexing import Rule
 from tritonops.kernels.stencil import stencil_kernel
-from tritonops.plans.axes import SAME, ceil_div, extents_of, type_tag
+from tritonops.plans.axes import SAME, ceil_div, extent_of, extents_of, type_tag
 from tritonops.plans.stencil_spec import Tile, make_spec
-from tritonops.runtime.buffers import VECTOR_BYTES, Buffer
+from tritonops.plans.task import Task
+from tritonops.runtime.buffers import VECTOR_BYTES
 from tritonops.runtime.launch import Divisor, Multiple, strides_for
 from tritonops.runtime.plan import Plan, config
 
@@ -38,10 +40,6 @@ def fits_stencil(rules: Sequence[Rule], transposed: bool) -> bool:
     disjoint = all(rule.kernel <= rule.stride for rule in rules)
     area = math.prod(max(rule.kernel, rule.stride * transposed) for rule in rules)
     return area <= MAX_TAPS * (1 + disjoint)
-
-
-def _extent(rule: Rule) -> int:
-    return rule.dilation * (rule.kernel - 1) + 1
 
 
 class _Geometry(NamedTuple):
@@ -78,7 +76,7 @@ class _Geometry(NamedTuple):
     def values(self, tile: Tile) -> int:
         """How many unpooled elements one thread handles."""
         spans = (
-            min((count - 1) * rule.stride + max(_extent(rule), rule.stride), count * max(rule.kernel, rule.stride))
+            min((count - 1) * rule.stride + max(extent_of(rule), rule.stride), count * max(rule.kernel, rule.stride))
             for count, rule in zip(tile.windows, self.rules, strict=True)
         )
         return math.prod(spans) * (tile.source_width if self.rules[-1] == SAME else 1)
@@ -116,10 +114,8 @@ def _rule_of_thumb(geometry: _Geometry) -> triton.Config:
     # (ROWS, COLS, BYTES), best first
     if planar and row_bytes < 8:  # scalar accesses: rows keep enough of them in flight
         wide = halo >= 2 and not (compares and len(pooled) > 1)
-        tiles = [(4, 2, 16)] * wide + [
-            (8 // max(geometry.itemsize, 2) if geometry.transposed else 4, 1, 16),
-            (2, 1, 16),
-        ]
+        rows = 8 // max(geometry.itemsize, 2) if geometry.transposed else 4
+        tiles = [(4, 2, 16)] * wide + [(rows, 1, 16), (2, 1, 16)]
         tiles = [(2, 4, 16), (1, 4, 16)] if len(pooled) == 1 and halo > 5 else tiles
     elif halo < 2:
         half = not geometry.transposed and (not geometry.pooled_aligned if planar else halo > 1)
@@ -139,60 +135,39 @@ def _rule_of_thumb(geometry: _Geometry) -> triton.Config:
     return choice
 
 
-def add_stencil(
-    plan: Plan,
-    rules: Sequence[Rule],
-    buffers: Sequence[Any],  # source, beside_source, target, beside_target
-    reduction: Reduction,
-    transposed: bool,
-    fill: float = 0,
-    radix: int | None = None,
-    scale: float | None = None,
-) -> None:
-    source, target = buffers[0], buffers[2]
-    itemsize = max(buffer.dtype.itemsize for buffer in buffers if buffer is not None)
-    sources, targets = ([buffer for buffer in side if buffer is not None] for side in (buffers[:2], buffers[2:]))
+def _geometry(task: Task) -> _Geometry:
+    rules = tuple(task.rules)
+    sources, targets = (list(filter(None, side)) for side in (task.buffers[:2], task.buffers[2:]))
+    itemsize = max(buffer.dtype.itemsize for buffer in sources + targets)
     if rules[-1] == SAME:
-        vector, pooled_aligned = min(target.vector, VECTOR_BYTES // itemsize), True
+        vector, aligned = min(task.target.vector, VECTOR_BYTES // itemsize), True
     else:
-        unpooled, pooled = (targets, sources) if transposed else (sources, targets)
+        unpooled, pooled = (targets, sources) if task.transposed else (sources, targets)
         vector = max(1, min(VECTOR_BYTES // itemsize, *(buffer.vector for buffer in unpooled)))
-        pooled_aligned = max(1, min(buffer.vector for buffer in pooled)) >= vector // math.gcd(vector, rules[-1].stride)
-    geometry = _Geometry(
-        tuple(rules), reduction, transposed, len(sources), len(targets), itemsize, vector, pooled_aligned
-    )
+        aligned = max(1, min(buffer.vector for buffer in pooled)) >= vector // math.gcd(vector, rules[-1].stride)
+    return _Geometry(rules, task.reduction, task.transposed, len(sources), len(targets), itemsize, vector, aligned)
 
+
+def add_stencil(plan: Plan, task: Task) -> None:
+    geometry, (rules, source, target, reduction, transposed) = _geometry(task), task[:5]
     window = "x".join("-" if rule == SAME else f"{rule.kernel}/{rule.stride}" for rule in rules)
     window += " dilated" * any(rule.dilation > 1 for rule in rules)
-    name = f"{'lp' if reduction.power or reduction.root else reduction.kind}{'.T' * transposed}"
-    shape_class = f"{name} {window} {type_tag(*buffers)} vector={vector}{'' if pooled_aligned else ' ragged'}"
+    name = f"{'lp' if reduction.power or reduction.root else reduction.kind}{'.T' * transposed} {window}"
+    shape_class = (
+        f"{name} {type_tag(*task.buffers)} vector={geometry.vector}{' ragged' * (not geometry.pooled_aligned)}"
+    )
     choice = plan.choose("stencil", shape_class, CONFIGS, _rule_of_thumb(geometry), geometry.fits)
     tile = geometry.tile(choice)
-    spec = make_spec(32 * choice.num_warps, geometry.rules, tile, reduction, transposed, fill)
+    spec = make_spec(32 * choice.num_warps, geometry.rules, tile, reduction, transposed, task.fill)
 
-    def sizes(buffer: Buffer, width: int) -> tuple[Any, ...]:
-        return (*buffer.shape[:-1], Multiple(buffer.shape[-1], width))
-
-    target_width = tile.target_width if tile.target_aligned else 1
-    strides = [strides_for(buffer, tile.source_width) for buffer in buffers[:2]]
-    strides += [strides_for(buffer, target_width) for buffer in buffers[2:]]
+    widths = tile.source_width, tile.target_width if tile.target_aligned else 1
+    sizes = [(*b.shape[:-1], Multiple(b.shape[-1], width)) for b, width in zip((source, target), widths, strict=True)]
+    strides = tuple(strides_for(buffer, widths[i // 2]) for i, buffer in enumerate(task.buffers))
     counts = [ceil_div(size, step) for size, step in zip(target.shape, spec.target.step, strict=True)]
-    lanes = math.prod(counts)
-    arguments = (
-        lanes,
-        extents_of(counts),
-        sizes(source, tile.source_width),
-        sizes(target, target_width),
-        tuple(strides),
-    )
-    reach = max(step * count for step, count in zip(spec.source.step, counts, strict=True)) + (radix or 1) * MAX_VALUES
-    programs = ceil_div(lanes, spec.block)
+    lanes, radix, backwards = math.prod(counts), task.radix and Divisor(task.radix), len(plan.steps) % 2
+    backwards *= os.environ.get("FWD") is None
+    arguments = (lanes, extents_of(counts), *sizes, strides, radix, task.scale, backwards)
+    reach = max(map(operator.mul, spec.source.step, counts)) + (task.radix or 1) * MAX_VALUES
     plan.launch(
-        stencil_kernel,
-        programs,
-        choice.num_warps,
-        buffers,
-        (*arguments, radix and Divisor(radix), scale, (len(plan.steps) % 2) * (os.environ.get("FWD") is None)),
-        spec,
-        reach=reach,
+        stencil_kernel, ceil_div(lanes, spec.block), choice.num_warps, task.buffers, arguments, spec, reach=reach
     )

@@ -2,51 +2,40 @@
 
 import math
 import os
-from collections.abc import Sequence
 from typing import Any
 
 from tritonops.kernels.arithmetic import Reduction
 from tritonops.kernels.indexing import Rule
-from tritonops.plans.axes import SAME, adaptive_taps, ceil_div, taps_of
-from tritonops.plans.gather import COPY, add_gather
+from tritonops.plans.axes import SAME, adaptive_taps, ceil_div, extent_of, taps_of
+from tritonops.plans.gather import add_gather
 from tritonops.plans.stencil import fits_stencil
-from tritonops.runtime.buffers import VECTOR_BYTES, Buffer
+from tritonops.plans.task import COPY, Task
+from tritonops.runtime.buffers import VECTOR_BYTES
 from tritonops.runtime.launch import Divisor
 from tritonops.runtime.plan import Plan
 
 _MAX_UNROLLED_SOURCES = 3
 
 
-def add_spread(plan: Plan, rules: Sequence[Rule], buffers: Sequence[Any], reduction: Reduction, **options: Any) -> None:
+def add_spread(plan: Plan, task: Task) -> None:
     """The transpose of pooling along one axis: each element reads the windows that hold it."""
-    axis = next(axis for axis, rule in enumerate(rules) if rule != SAME)
-    rule, bins, length = rules[axis], buffers[0].shape[axis], buffers[2].shape[axis]
+    (axis,) = task.axes
+    rule, bins, length = task.rules[axis], task.source.shape[axis], task.target.shape[axis]
     facts: tuple[Any, ...] = (bins, length, None, None)
-    reach = 0
+    count, reach = ceil_div(extent_of(rule), rule.stride), 0
     if rule.kind == "adaptive":
-        facts, reach = (bins, length, Divisor(length), Divisor(bins)), (length + 1) * (bins + 1)
-        count = 2 if bins <= length else 0
-    else:
-        count = ceil_div(rule.dilation * (rule.kernel - 1) + 1, rule.stride)
-    if reduction.kind == "unpool":
-        reach = max(reach, taps_of(rule, length, bins) * (options["radix"] or 1))
-    add_gather(
-        plan,
-        rules,
-        [facts],
-        buffers,
-        reduction,
-        [count if count <= _MAX_UNROLLED_SOURCES else 0],
-        reach=reach,
-        **options,
-    )
+        facts = (bins, length, Divisor(length), Divisor(bins))
+        count, reach = 2 if bins <= length else 0, (length + 1) * (bins + 1)
+    if task.reduction.kind == "unpool":
+        reach = max(reach, taps_of(rule, length, bins) * (task.radix or 1))
+    add_gather(plan, task, [facts], [count if count <= _MAX_UNROLLED_SOURCES else 0], reach=reach)
 
 
-def add_repeat(
-    plan: Plan, rules: Sequence[Rule], source: Buffer, target: Buffer, reduction: Reduction, scale: float | None
-) -> bool:
+def add_repeat(plan: Plan, task: Task) -> bool:
     """The transpose of tiling windows, unless the stencil does better. Returns whether it applies."""
-    if reduction.mean or any(rule not in (SAME, Rule("window", rule.stride, rule.stride)) for rule in rules):
+    rules, source, target, reduction = task[:4]
+    tiles = all(rule in (SAME, Rule("window", rule.stride, rule.stride)) for rule in rules)
+    if reduction.mean or reduction.kind == "unpool" or not tiles:
         return False
     # The stencil needs a lane's stores to fill whole vectors, or it leaves sectors half written.
     row_bytes, planar = target.vector * target.dtype.itemsize, rules[-1] != SAME
@@ -60,24 +49,22 @@ def add_repeat(
         # A few channels make poor rows, so a row takes in the width too.
         repeats[-2:] = [Rule("repeat", target.shape[-1], rules[-2].stride)]
         source, target = source.merge(len(rules) - 2), target.merge(len(rules) - 2)
-    facts = [(length,) for length, rule in zip(source.shape, repeats, strict=True) if rule != SAME]
-    add_gather(plan, repeats, facts, (source, None, target, None), reduction, scale=scale)
+    task = task._replace(rules=repeats, source=source, target=target)
+    add_gather(plan, task, [(source.shape[axis],) for axis in task.axes])
     return True
 
 
-def add_small_bins(
-    plan: Plan, rules: Sequence[Rule], buffers: Sequence[Any], reduction: Reduction, scale: float | None
-) -> bool:
+def add_small_bins(plan: Plan, task: Task) -> bool:
     """An adaptive mean or maximum over small windows, in one launch. Returns whether it applies."""
-    axes = [axis for axis in zip(rules, buffers[0].shape, buffers[2].shape, strict=True) if axis[0] != SAME]
-    taps = [adaptive_taps(length, bins) for _, length, bins in axes]
-    if any(rule.kind != "adaptive" for rule, *_ in axes) or max(taps) > 8:
+    if any(task.rules[axis].kind != "adaptive" for axis in task.axes):
         return False
-    facts = [
-        (length, bins, Divisor(bins), taps[i], math.prod(taps[i + 1 :])) for i, (_, length, bins) in enumerate(axes)
-    ]
-    counts = [0] * (len(axes) - 1) + [next(count for count in (3, 5, 8) if count >= taps[-1])]
-    bins = [rule if rule == SAME else Rule("bins") for rule in rules]
-    reach = max((length + 1) * (count + 1) for _, length, count in axes)
-    add_gather(plan, bins, facts, buffers, Reduction(reduction.kind), counts, scale=scale, reach=reach)
+    sizes = [(task.source.shape[axis], task.target.shape[axis]) for axis in task.axes]
+    taps = [adaptive_taps(*pair) for pair in sizes]
+    if max(taps) > 8:
+        return False
+    facts = [(*pair, Divisor(pair[1]), taps[i], math.prod(taps[i + 1 :])) for i, pair in enumerate(sizes)]
+    counts = [0] * (len(sizes) - 1) + [next(count for count in (3, 5, 8) if count >= taps[-1])]
+    bins = [rule if rule == SAME else Rule("bins") for rule in task.rules]
+    reach = max((length + 1) * (count + 1) for length, count in sizes)
+    add_gather(plan, task._replace(rules=bins, reduction=Reduction(task.reduction.kind)), facts, counts, reach=reach)
     return True

@@ -57,8 +57,9 @@ class Op:
     per_sample: ClassVar[bool] = False  # axis 0 of every tensor is the batch; else leading axes are free
 
     def results(self, attrs: Any, *tensors: Any) -> Sequence[Layout]:
-        """The outputs, from the inputs' shapes and dtypes."""
-        raise NotImplementedError
+        """The outputs, from the inputs' shapes and dtypes. By default, the first with `size` on its trailing axes."""
+        leading = tuple(tensors[0].shape[: len(tensors[0].shape) - len(attrs.size)])
+        return (Layout((*leading, *attrs.size), tensors[0].dtype, attrs.channels_last),)
 
     def build(self, plan: Plan, attrs: Any) -> None:
         raise NotImplementedError
@@ -202,9 +203,6 @@ class LinearOp(Op):
     """A linear map on the trailing axes. With `transposed` flipped and the input's `size` it is its
     own adjoint, so derivatives of every order come from one plan builder."""
 
-    def results(self, attrs: Any, *tensors: Any) -> Sequence[Layout]:
-        return (resized(tensors[0], attrs),)
-
     def linear_part(self, attrs: Any) -> Any:
         return attrs
 
@@ -213,12 +211,6 @@ class LinearOp(Op):
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
         return self(self.linear_part(ctx.site.attrs), tangents[0])
-
-
-def resized(tensor: Any, attrs: Any) -> Layout:
-    """`tensor` with `attrs.size` on its trailing axes."""
-    leading = tuple(tensor.shape[: len(tensor.shape) - len(attrs.size)])
-    return Layout((*leading, *attrs.size), tensor.dtype, attrs.channels_last)
 
 
 def wants_higher_order() -> bool:
