@@ -61,6 +61,8 @@ def compile_all(capability, variants):
                 kernel = source.compile(capability)
                 ptx, needs = kernel.asm["ptx"], kernel.metadata
                 assert_takes_our_parameters(ptx, launch)
+                first_access = re.search(r"griddepcontrol\.wait|\.global\.", ptx.split(".entry")[1])[0]
+                assert (first_access == "griddepcontrol.wait") == (capability >= 90)
                 assert needs.global_scratch_size == needs.profile_scratch_size == 0
                 assert f"sm_{capability}" in ptx
                 assert ("atom." in ptx or "red.global" in ptx) == (source.name == "sample_backward_kernel")

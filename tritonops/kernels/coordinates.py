@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.arithmetic import narrow, widen
+from tritonops.kernels.hopper import await_inputs
 from tritonops.kernels.indexing import divide, offset_of, program_lanes, program_number, unravel
 from tritonops.kernels.patches import run_of
 
@@ -135,6 +136,7 @@ def affine_grid_kernel(
     source: tl.tensor, target: tl.tensor, layout: tl.tuple, strides: tl.tuple, SPEC: tl.constexpr
 ) -> None:
     """From a theta to its grid, or from a grid's gradient to the theta's."""
+    await_inputs()
     pixels = lane_pixels(layout, SPEC)
     values = [load_coordinates(source, strides[0], pixel, layout, SPEC, SPEC.source) for pixel in pixels]
     store_coordinates(target, strides[1], pixels, values, layout, SPEC, "grid" if SPEC.source == "theta" else "theta")

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.arithmetic import Reduction, beats, narrow, split_code, widen
+from tritonops.kernels.hopper import await_inputs
 from tritonops.kernels.indexing import Rule, divide, mean_weight, program_lanes, unravel, window_of
 
 
@@ -245,6 +246,7 @@ def gather_kernel(
     scale: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
+    await_inputs()
     lane = program_lanes(count, SPEC.block)[:, None]
     along = tl.arange(0, SPEC.vector)[None, :]
     LAST: tl.constexpr = len(extents)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.arithmetic import power_and_reciprocal, widen
+from tritonops.kernels.hopper import await_inputs
 from tritonops.kernels.indexing import divide, program_lanes, unravel
 from tritonops.kernels.patches import Patch, Program, load_patch, store_patch, window_sums
 
@@ -84,6 +85,7 @@ def lrn_kernel(
     k: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
+    await_inputs()
     coords = unravel(tl.minimum(program_lanes(lanes, SPEC.block), lanes - 1)[:, None], extents)
     _normalise(x, grad, target, coords, sizes, strides, alpha, k, SPEC)
 
@@ -98,6 +100,7 @@ def lrn_scan_kernel(
     SPEC: tl.constexpr,  # (block, whether the source is a gradient)
 ) -> None:
     """Each pixel's largest magnitude or, of a gradient, that over the peak of its quietest run of channels."""
+    await_inputs()
     first = tl.program_id(0).to(lanes.dtype) * SPEC[0]
     while first < lanes:
         lane = tl.minimum(first + tl.arange(0, SPEC[0]), lanes - 1)
@@ -136,6 +139,7 @@ def lrn_repair_kernel(
     cuDNN slides a running sum along the channels, so the rounding of one huge term stays in every
     later channel. Going backward the terms hold the gradient too.
     """
+    await_inputs()
     lane = tl.minimum(program_lanes(lanes, SPEC.block), lanes - 1)[:, None]
     place = lane * SPEC.target.step[2] + tl.arange(0, SPEC.target.step[2])[None, :]
     peak = tl.load(peaks + place)

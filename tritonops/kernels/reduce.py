@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.arithmetic import Reduction, beats, finish_sum, narrow, summand, widen
+from tritonops.kernels.hopper import await_inputs
 from tritonops.kernels.indexing import Rule, mean_weight, program_lanes, unravel, window_of
 
 
@@ -49,6 +50,7 @@ def reduce_kernel(
     scale: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
+    await_inputs()
     REDUCTION: tl.constexpr = SPEC.reduction
     lane = tl.minimum(program_lanes(lanes, SPEC.block), lanes - 1)[:, None, None]
     coords = unravel(lane, extents)

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from tritonops.kernels.arithmetic import narrow, widen
 from tritonops.kernels.coordinates import Coordinates, lane_pixels, load_coordinates, store_coordinates
+from tritonops.kernels.hopper import await_inputs
 from tritonops.kernels.indexing import offset_of
 from tritonops.kernels.scatter import add_tap, image_pointers, merge_across, regroup, take_from_above
 
@@ -176,6 +177,7 @@ def sample_kernel(
     strides: tl.tuple,  # of the three tensors; images list (sample, *spatial, channel)
     SPEC: tl.constexpr,
 ) -> None:
+    await_inputs()
     CHANNEL: tl.constexpr = SPEC.where.rank + 1
     pixels = lane_pixels(layout, SPEC.where)
     like = widen(tl.zeros([], x.dtype.element_ty))
@@ -266,6 +268,7 @@ def sample_backward_kernel(
     precision: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
+    await_inputs()
     RANK: tl.constexpr = SPEC.where.rank
     pixels = lane_pixels(layout, SPEC.where)
     zero = widen(tl.zeros((SPEC.where.block, SPEC.channels), grad.dtype.element_ty))

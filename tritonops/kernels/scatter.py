@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.arithmetic import narrow, widen
+from tritonops.kernels.hopper import await_inputs
 from tritonops.kernels.indexing import divide
 
 # In the fixed-point sum, what a negative infinity adds; a positive one adds 1.
@@ -149,6 +150,7 @@ def restage_kernel(
     SPEC: tl.constexpr,  # the tile: (pixels, channels)
 ) -> None:
     """Copies between the sampler's working layout and type and the caller's."""
+    await_inputs()
     program = tl.program_id(0).to(sizes[0].dtype)
     row = divide(program, tiles[1])
     sample = divide(row, tiles[0])

@@ -5,7 +5,18 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from tritonops.kernels.arithmetic import Reduction, beats, finish_sum, power, signed_power, split_code, summand, widen
+from tritonops.kernels.arithmetic import (
+    INTERPRETED,
+    Reduction,
+    beats,
+    finish_sum,
+    power,
+    signed_power,
+    split_code,
+    summand,
+    widen,
+)
+from tritonops.kernels.hopper import await_inputs, beats_in_pairs, has_hopper, where_in_pairs
 from tritonops.kernels.indexing import Rule, mean_weight, program_lanes, unravel
 from tritonops.kernels.patches import Patch, Program, load_patch, origin_of, store_patch, window_sums
 
@@ -51,19 +62,33 @@ def _weighted(
 def _maxima(values: tl.tuple, inner: tl.tuple, radix: tl.tuple, coords: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
     """Each window's maximum and its winner's code. `inner` holds an earlier pass's codes."""
     origin = origin_of(coords, SPEC.source)
+    # Comparisons bound this kernel, and vectors of 16-bit floats can take them two at a time.
+    HALVES: tl.constexpr = values[0].dtype == tl.float16 or values[0].dtype == tl.bfloat16
+    PAIRS: tl.constexpr = not INTERPRETED and has_hopper() and HALVES and values[0].shape[1] > 1 and inner is None
+    if not PAIRS:
+        values = [widen(value) for value in values]
     tags = ()
     for i in tl.static_range(len(values)):
-        tag = tl.full(values[0].shape, SPEC.source_tags[i], tl.int32)
+        tag = tl.full(values[0].shape, SPEC.source_tags[i], tl.int16 if PAIRS else tl.int32)
         if inner is not None:
             tag = tag * radix[0] + inner[i].to(radix[0].dtype)
         tags += (tag,)
     STEPS: tl.constexpr = SPEC.program.steps
     for i in tl.static_range(len(STEPS)):
-        later = beats(values[STEPS[i][1]], values[STEPS[i][0]])
-        values += (tl.where(later, values[STEPS[i][1]], values[STEPS[i][0]]),)
-        if SPEC.guards[i][1] < 0:  # padding ties with -inf, and must lose
-            later |= origin[SPEC.guards[i][0]] + SPEC.guards[i][1] < 0
-        tags += (tl.where(later, tags[STEPS[i][1]], tags[STEPS[i][0]]),)
+        if PAIRS:
+            later = beats_in_pairs(values[STEPS[i][1]], values[STEPS[i][0]])
+            values += (where_in_pairs(later, values[STEPS[i][1]], values[STEPS[i][0]]),)
+            tag = where_in_pairs(later, tags[STEPS[i][1]], tags[STEPS[i][0]])
+            if SPEC.guards[i][1] < 0:
+                padding = origin[SPEC.guards[i][0]] + SPEC.guards[i][1] < 0
+                tag = where_in_pairs(-padding.to(tl.int16), tags[STEPS[i][1]], tag)
+        else:
+            later = beats(values[STEPS[i][1]], values[STEPS[i][0]])
+            values += (tl.where(later, values[STEPS[i][1]], values[STEPS[i][0]]),)
+            if SPEC.guards[i][1] < 0:  # padding ties with -inf, and must lose
+                later |= origin[SPEC.guards[i][0]] + SPEC.guards[i][1] < 0
+            tag = tl.where(later, tags[STEPS[i][1]], tags[STEPS[i][0]])
+        tags += (tag,)
     maxima, codes = (), ()
     for i in tl.static_range(len(SPEC.program.results)):
         maxima += (values[SPEC.program.results[i]],)
@@ -128,6 +153,7 @@ def stencil_kernel(
     backwards: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
+    await_inputs()
     REDUCTION: tl.constexpr = SPEC.reduction
     # Spare lanes repeat the last one: they store the same bits, and nothing needs a lane mask.
     coords = unravel(tl.minimum(program_lanes(lanes, SPEC.block, backwards), lanes - 1)[:, None], extents)
@@ -159,11 +185,10 @@ def stencil_kernel(
                 result = _lp_input_factor(result, inputs[i], REDUCTION)
             results += (result,)
     else:
-        values = [widen(value) for value in values]
         if REDUCTION.kind == "max":
             results, codes = _maxima(values, beside, radix, coords, SPEC)
         else:
-            results, codes = _unpooled(values, beside, radix, SPEC.terms)
+            results, codes = _unpooled([widen(value) for value in values], beside, radix, SPEC.terms)
         if beside_target is not None:
             store_patch(beside_target, strides[3], target_sizes, coords, SPEC.target, codes)
     store_patch(target, strides[2], target_sizes, coords, SPEC.target, results)

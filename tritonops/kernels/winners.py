@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from tritonops.kernels.hopper import await_inputs
 from tritonops.kernels.indexing import Rule, divide, offset_of, program_lanes, unravel, window_of
 
 
@@ -30,6 +31,7 @@ def winners_kernel(
     SPEC: tl.constexpr,
 ) -> None:
     """Stores the source's value at each winner or, with no source, the winner's offset."""
+    await_inputs()
     lane = program_lanes(count, SPEC.block)
     coords = unravel(tl.minimum(lane, count - 1), extents)
     code = tl.load(codes + offset_of(coords, code_strides)).to(count.dtype)

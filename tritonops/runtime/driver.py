@@ -7,11 +7,12 @@ and needs a C compiler. Here a launch's numbers are laid out once, and a call fi
 import ctypes
 import functools
 import operator
+import os
 import struct
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +21,15 @@ Step = Callable[[int, Sequence[Any]], None]  # takes a stream and the plan's add
 _NO_CONTEXT = 201
 _NON_BLOCKING, _UNTIMED = 1, 2  # a stream's flag, and an event's
 _SCRATCH = c_void_p()  # Triton ends a kernel's parameters with two scratch buffers, which ours do not use
+# Programmatic stream serialisation: the launch may overlap the end of the kernel before it.
+_EARLY = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))
+
+
+class Kernel(NamedTuple):
+    function: c_void_p
+    threads: int
+    shared: int  # bytes
+    awaits_inputs: bool
 
 
 @functools.cache
@@ -44,9 +54,13 @@ def _create(name: str, *arguments: Any) -> c_void_p:
     return handle
 
 
-def load(binary: bytes, name: str, device: int) -> c_void_p:
+def load(compiled: Any, device: int) -> Kernel:
+    facts, version = compiled.metadata, ctypes.c_int()
+    _call("cuDriverGetVersion", byref(version))
     with torch.cuda.device(device):
-        return _create("cuModuleGetFunction", _create("cuModuleLoadData", binary), name.encode())
+        function = _create("cuModuleGetFunction", _create("cuModuleLoadData", compiled.kernel), facts.name.encode())
+    # Graphs can hold an early launch from CUDA 12.3 on.
+    return Kernel(function, 32 * facts.num_warps, facts.shared, facts.target.arch >= 90 and version.value >= 12030)
 
 
 class _Frame(threading.local):
@@ -59,17 +73,19 @@ class _Frame(threading.local):
         self.parts = memoryview(memory), (byref(memory), function, byref((c_void_p * len(places))(*places)), None)
 
 
-def launcher(
-    function: c_void_p, grid: Sequence[int], threads: int, shared: int, slots: Sequence[int], numbers: Sequence[Any]
-) -> Step:
+def launcher(kernel: Kernel, grid: Sequence[int], slots: Sequence[int], numbers: Sequence[Any]) -> Step:
     """The kernel takes the addresses in `slots` (two or more), and then `numbers`, which are ctypes values."""
-    frame = _Frame(function, (*grid, 1, threads, 1, 1, shared), len(slots), numbers)
-    fill, pick = struct.Struct(f"Q16x{len(slots)}Q").pack_into, operator.itemgetter(*slots)
-    launch = _driver().cuLaunchKernelEx
+    frame = _Frame(kernel.function, (*grid, 1, kernel.threads, 1, 1, kernel.shared), len(slots), numbers)
+    fill, pick = struct.Struct(f"3Q{len(slots)}Q").pack_into, operator.itemgetter(*slots)
+    launch, attribute, attributes = (
+        _driver().cuLaunchKernelEx,
+        ctypes.addressof(_EARLY),
+        int(kernel.awaits_inputs and not os.environ.get("NOPDL")),
+    )
 
     def step(stream: int, addresses: Sequence[int]) -> None:
         memory, arguments = frame.parts
-        fill(memory, 32, stream, *pick(addresses))
+        fill(memory, 32, stream, attribute, attributes, *pick(addresses))
         if launch(*arguments):
             _call("cuLaunchKernelEx", *arguments)
 

@@ -122,10 +122,8 @@ def capability_of(device: int) -> int:
 
 
 @functools.cache  # unbounded, since a CUDA graph may still hold an old kernel
-def _loaded(source: Source, device: int) -> tuple[ctypes.c_void_p, int]:
-    """(the kernel, its bytes of shared memory)."""
-    kernel = source.compile(capability_of(device))
-    return driver.load(kernel.kernel, kernel.name, device), kernel.metadata.shared
+def _loaded(source: Source, device: int) -> driver.Kernel:
+    return driver.load(source.compile(capability_of(device)), device)
 
 
 def _numbers(kind: Any, value: Any) -> Iterator[Any]:
@@ -198,8 +196,7 @@ class Launch:
     def bind(self, device: int) -> driver.Step:
         if INTERPRETED:
             return self._interpret
-        function, shared = _loaded(self.source, device)
-        return driver.launcher(function, self.grid, 32 * self.source.num_warps, shared, *self.parameters())
+        return driver.launcher(_loaded(self.source, device), self.grid, *self.parameters())
 
     def _interpret(self, _stream: int, tensors: Sequence[Any]) -> None:
         from tritonops.runtime.interpreter import interpret

@@ -1,0 +1,38 @@
+"""Instructions of sm_90 and later."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels.arithmetic import INTERPRETED
+
+
+@tl.core.builtin
+def has_hopper(_semantic: Any = None) -> tl.constexpr:
+    return tl.constexpr(int(_semantic.builder.options.arch.removeprefix("sm")) >= 90)
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Every kernel starts with this, since its launch overlaps the end of the kernel before it."""
+    if not INTERPRETED and has_hopper():
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def beats_in_pairs(later: tl.tensor, earlier: tl.tensor) -> tl.tensor:
+    """`beats` on two 16-bit floats at once, as a mask of all ones or all zeros."""
+    TYPE: tl.constexpr = "bf16x2" if later.dtype == tl.bfloat16 else "f16x2"
+    CODE: tl.constexpr = (
+        "{.reg .b32 a, b; set.gt.u32." + TYPE + " a, $1, $2; set.nan.u32." + TYPE + " b, $1, $1; or.b32 $0, a, b;}"
+    )
+    return tl.inline_asm_elementwise(CODE, "=r,r,r", [later, earlier], tl.int16, True, 2)
+
+
+@triton.jit
+def where_in_pairs(mask: tl.tensor, chosen: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0xCA;", "=r,r,r,r", [mask, chosen, other], other.dtype, True, 2
+    )
