@@ -7,7 +7,7 @@ import pytest
 
 from tests.harness import ON_GPU, ROOT
 from tritonops.bench.workloads import read_rows
-from tritonops.cli import _parser
+from tritonops.cli import _parser, main
 from tritonops.runtime import tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,6 +38,20 @@ def test_commands_parse_and_their_scripts_exist(codes):
         if words[:1] == ["tritonops"]:
             assert _parser().parse_args(words[1:]).run
         assert all((ROOT / word).exists() for word in words if word.endswith(".py"))
+
+
+@pytest.mark.parametrize("command", ["tune", "bench"])
+def test_the_manuals_commands_on_its_workloads(command, tmp_path, table, monkeypatch, capsys):
+    page = (ROOT / "docs/tuning.md").read_text()
+    (tmp_path / "calls.jsonl").write_text(re.search(r"```jsonl\n(.*?)```", page, re.S)[1])
+    words = re.search(rf"^tritonops ({command} .*)", page, re.M)[1].split()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "3")
+    status = main([*words, "--filter", "upscale"])
+    if ON_GPU:
+        assert status == 0 and {path.suffix for path in (tmp_path / words[-1]).iterdir()} == {".csv", ".png"}
+    else:
+        assert status == 2 and "needs an NVIDIA GPU" in capsys.readouterr().err
 
 
 @blocks("jsonl")

@@ -21,4 +21,4 @@ def tune(source: Any, *inputs: Any, budget: float | None = None, table: Any = No
     """
     from tritonops.bench.sweep import tune  # slow to import
 
-    return tune(source, *inputs, budget=budget, table=table, again=again)
+    return tune(source, inputs, budget, table, again, "")

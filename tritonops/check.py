@@ -10,14 +10,14 @@ from torch import Tensor
 import tritonops
 from tritonops.bench import peers
 from tritonops.bench.timing import stamp
-from tritonops.bench.workloads import Row, run
+from tritonops.bench.workloads import Row, run, run_exactly
 from tritonops.cudnn_bridge.build import BridgeBuildError, load
-from tritonops.runtime.dispatch import watcher
-from tritonops.runtime.recording import Recorder
+from tritonops.runtime.recording import call_behind
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
 
 _SIZES = {1: [13], 2: [9, 12], 3: [5, 6, 8]}
+_GRID = {"kind": "random", "size": [6, 5]}
 _POOLS = {
     "max_pool": {"kernel_size": 3, "stride": 2, "padding": 1},
     "avg_pool": {"kernel_size": 3, "stride": 2, "padding": 1, "count_include_pad": False},
@@ -42,16 +42,10 @@ _CASES: list[tuple[str, int, dict[str, Any]]] = [
 
 def _compare(ours: Callable[..., Any], theirs: Callable[..., Any], inputs: list[Tensor]) -> tuple[str, list[float]]:
     """(the route, the relative errors of the result and of the worst gradient)."""
-    routes: list[str] = []
-    token = watcher.set(lambda _name, call, *_: routes.append(call.route))
-    with Recorder(dry=True):
-        like = ours(*inputs)
-    watcher.reset(token)
-    grad = torch.randn_like(like)
-    exact = [tensor.detach().cpu().double().contiguous().requires_grad_() for tensor in inputs]
-    pairs = zip(run(ours, inputs, grad), run(theirs, exact, grad.cpu().double().contiguous()), strict=True)
+    grad = torch.randn_like(ours(*inputs))
+    pairs = zip(run(ours, inputs, grad), run_exactly(theirs, inputs, grad), strict=True)
     errors = torch.stack([(result.cpu() - wanted).norm() / wanted.norm() for result, wanted in pairs])
-    return routes[0], [errors[0].item(), errors[1:].max().item()]
+    return call_behind(ours, inputs).route, [errors[0].item(), errors[1:].max().item()]
 
 
 def check() -> bool:
@@ -68,12 +62,7 @@ def check() -> bool:
     grids = [lambda t, f=f: f(t, (2, 1, 5, 7), False) for f in (tritonops.affine_grid, torch.nn.functional.affine_grid)]
     jobs = [("affine_grid", "fp32", grids[0], grids[1], [theta])]
     for name, rank, arguments in _CASES:
-        workload = {
-            "op": name,
-            "shape": [2, 8, *_SIZES[rank]],
-            "args": arguments,
-            "grid": {"kind": "random", "size": [6, 5]},
-        }
+        workload = {"op": name, "shape": [2, 8, *_SIZES[rank]], "args": arguments, "grid": _GRID}
         for variant in ("fp32-nchw", "bf16-nhwc") if rank == 2 else ("fp32-nchw",):
             row = Row("check", workload, variant, "train")
             jobs.append((name, variant, row.ours(), peers.eager(row), row.inputs(device)))
@@ -84,9 +73,7 @@ def check() -> bool:
         lines.append((name, variant, route, *errors, "ok" if right else "FAILED"))
     print(tabulate(lines, ("op", "input", "route", "forward error", "backward error", ""), floatfmt=".1e"))
     if device == "cpu":
-        print(
-            "No GPU: the kernels ran in Triton's interpreter. Not run: compiled kernels, and cuDNN's LRN and padding."
-        )
+        print("No GPU: kernels ran in Triton's interpreter. Not run: compiled kernels, and cuDNN's LRN and padding.")
     failed = sum(line[-1] != "ok" for line in lines)
     print(f"{failed} of {len(lines)} checks FAILED" if failed else f"All {len(lines)} checks passed.")
     return not failed

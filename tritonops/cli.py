@@ -16,9 +16,7 @@ from tritonops.runtime.launch import INTERPRETED
 
 def _check(_: argparse.Namespace) -> int:
     if not torch.cuda.is_available() and not INTERPRETED:  # Triton reads the setting at import
-        return subprocess.run(
-            [sys.executable, "-m", "tritonops", "check"], env=os.environ | {"TRITON_INTERPRET": "1"}, check=False
-        ).returncode
+        return subprocess.call([sys.executable, "-m", "tritonops", "check"], env=os.environ | {"TRITON_INTERPRET": "1"})
     from tritonops.check import check
 
     return 0 if check() else 1
@@ -32,9 +30,7 @@ def _tune(options: argparse.Namespace) -> int:
 
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
-    trials = sweep.tune(
-        options.workloads, budget=options.budget, table=options.table, again=options.again, pattern=options.filter
-    )
+    trials = sweep.tune(options.workloads, (), options.budget, options.table, options.again, options.filter)
     chosen = [trial for trial in trials if trial.verdict == "chosen"]
     faster = sum(not trial.default for trial in chosen)
     print(f"Tuned {len(chosen)} shape classes; {faster} got a faster config. Table: {options.table or user_table()}")
@@ -59,12 +55,10 @@ def _bench(options: argparse.Namespace) -> int:
     timing.require_gpu("A benchmark")
     options.out.mkdir(parents=True, exist_ok=True)
     # A worker holds up to about 5 GB while it checks a row.
-    workers = options.workers or max(
-        1, min(len(os.sched_getaffinity(0)) - 1, torch.cuda.mem_get_info()[0] // (5 << 30))
-    )
+    room = min(len(os.sched_getaffinity(0)) - 1, torch.cuda.mem_get_info()[0] // (5 << 30))
     records = []
     try:
-        for record in measure.measure(rows, providers, workers):
+        for record in measure.measure(rows, providers, options.workers or max(room, 1)):
             records.append(record)
     finally:
         if records:  # also after Ctrl-C
@@ -83,21 +77,14 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="time workloads against torch and cuDNN")
     for command, run in ((tune, _tune), (bench, _bench)):
         command.add_argument("workloads", nargs="+", type=Path, help="JSON Lines files of calls")
-        command.add_argument(
-            "--filter", default="", metavar="REGEX", help='keep the rows whose "name variant mode family" matches'
-        )
+        command.add_argument("--filter", default="", metavar="REGEX", help='on each row\'s "name variant mode family"')
         command.set_defaults(run=run)
-    tune.add_argument(
-        "--budget", type=float, metavar="SECONDS", help="stop after this long; the next run goes on from there"
-    )
+    tune.add_argument("--budget", type=float, metavar="SECONDS", help="stop then; the next run goes on from there")
     tune.add_argument("--table", type=Path, help="where to record (default: the user's table)")
-    tune.add_argument(
-        "--again", action="store_true", help="start from the rule of thumb, and tune what the table has too"
-    )
+    tune.add_argument("--again", action="store_true", help="tune what the table has too, from the rule of thumb")
     tune.add_argument("--out", type=Path, help="a folder for every timing and the config landscape")
-    bench.add_argument(
-        "--against", default="eager,compile,cudnn", help="also: untuned, deterministic, backend_triton, backend_cudnn"
-    )
+    others = "also: untuned, deterministic, backend_triton, backend_cudnn"
+    bench.add_argument("--against", default="eager,compile,cudnn", help=others)
     bench.add_argument("--out", type=Path, default=Path("tritonops-report"), help="a folder for the CSV and the plots")
     bench.add_argument("--workers", type=int, help="processes that compile at once")
     return parser

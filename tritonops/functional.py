@@ -34,9 +34,8 @@ def max_pool1d(
     return_indices: bool = False,
 ) -> Any:
     """As `torch.nn.functional.max_pool1d`."""
-    return dispatch(
-        TORCH_POOLS["max_pool1d"], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-    )
+    arguments = (kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    return dispatch(TORCH_POOLS["max_pool1d"], (input,), arguments)
 
 
 def max_pool2d(
@@ -49,9 +48,8 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """As `torch.nn.functional.max_pool2d`."""
-    return dispatch(
-        TORCH_POOLS["max_pool2d"], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-    )
+    arguments = (kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    return dispatch(TORCH_POOLS["max_pool2d"], (input,), arguments)
 
 
 def max_pool3d(
@@ -64,9 +62,8 @@ def max_pool3d(
     return_indices: bool = False,
 ) -> Any:
     """As `torch.nn.functional.max_pool3d`."""
-    return dispatch(
-        TORCH_POOLS["max_pool3d"], (input,), (kernel_size, stride, padding, dilation, ceil_mode, return_indices)
-    )
+    arguments = (kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    return dispatch(TORCH_POOLS["max_pool3d"], (input,), arguments)
 
 
 def avg_pool1d(
@@ -91,11 +88,8 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.avg_pool2d`."""
-    return dispatch(
-        TORCH_POOLS["avg_pool2d"],
-        (input,),
-        (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override),
-    )
+    arguments = (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+    return dispatch(TORCH_POOLS["avg_pool2d"], (input,), arguments)
 
 
 def avg_pool3d(
@@ -108,11 +102,8 @@ def avg_pool3d(
     divisor_override: int | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.avg_pool3d`."""
-    return dispatch(
-        TORCH_POOLS["avg_pool3d"],
-        (input,),
-        (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override),
-    )
+    arguments = (kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+    return dispatch(TORCH_POOLS["avg_pool3d"], (input,), arguments)
 
 
 def lp_pool1d(

@@ -22,7 +22,8 @@ class _Calls(nn.Module):
         return getattr(functional, self.function)(*inputs, **{name: getattr(self, name) for name in self.keywords})
 
 
-_MAX = ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
+_WINDOW = ("kernel_size", "stride", "padding", "dilation")
+_MAX = (*_WINDOW, "ceil_mode", "return_indices")
 _AVG = ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad")
 _LP = ("norm_type", "kernel_size", "stride", "ceil_mode")
 _UPSAMPLE = ("size", "scale_factor", "mode", "align_corners", "recompute_scale_factor")
@@ -190,17 +191,7 @@ class _Own(_Calls):
 
 class Pool(_Own):
     function = "pool"
-    keywords = (
-        "kind",
-        "kernel_size",
-        "stride",
-        "padding",
-        "dilation",
-        "convention",
-        "count_include_pad",
-        "p",
-        "signed",
-    )
+    keywords = ("kind", *_WINDOW, "convention", "count_include_pad", "p", "signed")
 
     def __init__(
         self,

@@ -1,3 +1,6 @@
+import functools
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -80,3 +83,14 @@ def test_large_whole_scales(scale):
 def test_other_modes_are_torchs():
     x = randn(1, 2, 4, 4)
     assert torch.equal(T.interpolate(x, 7, mode="bilinear"), F.interpolate(x, 7, mode="bilinear")) and not launched
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_a_downscales_gradient_on_long_axes(mode):
+    """Its short cut rounds in float32, which is at its limit on long axes and ratios near 1."""
+    draw = random.Random(mode)
+    for _ in range(300 if DEVICE == "cuda" else 6):
+        length = int(10 ** draw.uniform(2, 6.3 if DEVICE == "cuda" else 3.5))
+        size = max(1, int(length / (1 + 10 ** draw.uniform(-3, 1))))
+        ours, theirs = (functools.partial(f, size=[size], mode=mode) for f in (T.interpolate, reference.nearest))
+        compare(ours, theirs, randn(1, 1, length), bit_exact=True)

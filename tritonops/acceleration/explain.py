@@ -2,13 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from tritonops.acceleration.inductor import why_inductor
-from tritonops.acceleration.scope import run_watched
-from tritonops.runtime.dispatch import Call, watcher
-from tritonops.runtime.recording import Recorder
+from tritonops.acceleration.scope import rehearse
+from tritonops.runtime.dispatch import Call
+from tritonops.runtime.recording import watching
 
 
 class Row(NamedTuple):
@@ -46,25 +45,11 @@ def explain(model: nn.Module, *inputs: Any, **keywords: Any) -> Explanation:
         result = result[0] if isinstance(result, tuple) else result
         why = call.reason or ("cuDNN serves this call" if call.route == "cudnn" else "we have a kernel for it")
         left = None if call.route == "torch" else why_inductor(name, tensors, call.attrs)
-        rows.append(
-            Row(
-                name,
-                _describe(tensors[0]),
-                _describe(result),
-                call.route,
-                why,
-                f"Inductor: {left}" if left else call.route,
-            )
-        )
+        compiled = f"Inductor: {left}" if left else call.route
+        rows.append(Row(name, _describe(tensors[0]), _describe(result), call.route, why, compiled))
 
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    devices = {t.device for t in (*model.parameters(), *inputs) if isinstance(t, Tensor) and t.is_cuda}
-    token = watcher.set(watch)
-    try:
-        with torch.random.fork_rng(devices), Recorder():
-            run_watched(torch.func.functional_call, model, buffers, inputs, keywords)
-    finally:
-        watcher.reset(token)
+    with watching(watch):
+        rehearse(model, inputs, keywords)
     explanation = Explanation(tabulate(rows, (*Row._fields[:-1], "under torch.compile")))
     explanation.rows = rows
     return explanation

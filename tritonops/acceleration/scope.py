@@ -6,25 +6,21 @@ through. Under Dynamo a mode costs nothing at run time, and there we use one.
 """
 
 import functools
-import operator
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import checkpoint
 
 from tritonops.acceleration.routing import ROUTES, route, route_compiled
+from tritonops.acceleration.swaps import Swaps
 from tritonops.ops.arguments import ArgumentError
 from tritonops.runtime.dispatch import is_exporting
 from tritonops.runtime.signatures import is_traced
-
-Names = dict[str, Any]
 
 
 class _Thread(threading.local):
@@ -77,70 +73,9 @@ class _ReentrantCheckpoint(checkpoint.CheckpointFunction):
     apply = staticmethod(_scoped_again(checkpoint.CheckpointFunction.apply))
 
 
-def _replace(names: Names, old: Names, new: Names) -> None:
-    """A name that was rebound meanwhile stays as it is."""
-    if all(map(operator.is_, map(names.get, old), old.values())):
-        names.update(new)
-    else:
-        names.update({key: new[key] for key in old if names.get(key) is old[key]})
-
-
-class _Swaps:
-    """Every global name that holds one of torch's functions, `from ... import` copies included."""
-
-    def __init__(self) -> None:
-        self._stand_ins = {id(theirs): _router(theirs) for theirs in ROUTES}
-        self._stand_ins[id(checkpoint._CheckpointFrame)] = _scoped_again(checkpoint._CheckpointFrame)
-        self._stand_ins[id(checkpoint.CheckpointFunction)] = _ReentrantCheckpoint
-        self._seen: set[str] = set()
-        self._places: dict[str, tuple[Names, Names, Names]] = {}  # per module: its globals, theirs, ours
-        self._modules_seen = self._threads = 0
-        self._dynamo_settled = False
-        self._lock = threading.RLock()
-
-    def forget(self) -> None:
-        with self._lock:
-            self._seen, self._modules_seen = set(), 0
-
-    def _scan(self) -> None:
-        torch.overrides.get_overridable_functions()  # it caches what it finds, so it must look before a swap
-        self._modules_seen = len(sys.modules)
-        for name, module in list(sys.modules.items()):
-            is_library = name.partition(".")[0] in ("torch", "tritonops") and module not in (F, checkpoint)
-            if name not in self._seen and not is_library and isinstance(module, type(sys)):
-                self._seen.add(name)
-                names = object.__getattribute__(module, "__dict__")  # a lazy module stays unloaded
-                if theirs := {key: value for key, value in list(names.items()) if id(value) in self._stand_ins}:
-                    ours = {key: self._stand_ins[id(value)] for key, value in theirs.items()}
-                    self._places[name] = names, theirs, ours
-
-    def _settle_dynamo(self) -> None:
-        """Dynamo looks torch's functions up by name once, and must not keep our stand-ins."""
-        if not self._dynamo_settled and (rules := sys.modules.get("torch._dynamo.trace_rules")):
-            rules.get_torch_obj_rule_map.cache_clear()
-            rules.get_torch_obj_rule_map()
-            self._dynamo_settled = True
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._threads:
-                self._settle_dynamo()
-                if len(sys.modules) != self._modules_seen:
-                    self._scan()
-                for names, theirs, ours in self._places.values():
-                    _replace(names, theirs, ours)
-            self._threads += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._threads -= 1
-            if not self._threads:
-                for names, theirs, ours in self._places.values():
-                    _replace(names, ours, theirs)
-                self._settle_dynamo()
-
-
-swaps = _Swaps()
+_STAND_INS = {theirs: _router(theirs) for theirs in ROUTES}
+_STAND_INS[checkpoint._CheckpointFrame] = _scoped_again(checkpoint._CheckpointFrame)
+swaps = Swaps(_STAND_INS | {checkpoint.CheckpointFunction: _ReentrantCheckpoint})
 
 
 class _Mode(TorchFunctionMode):
@@ -171,3 +106,11 @@ def run_watched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     """For a module that holds one of torch's functions in an attribute, where no swap reaches."""
     with _Mode():
         return run_in_scope(function, *args, **kwargs)
+
+
+def rehearse(model: torch.nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Runs any model as if accelerated, and leaves its buffers and the random number generators as they were."""
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    devices = {t.device for t in (*model.parameters(), *inputs) if isinstance(t, Tensor) and t.is_cuda}
+    with torch.random.fork_rng(devices):
+        return run_watched(torch.func.functional_call, model, buffers, inputs, keywords)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +15,7 @@ from tqdm import tqdm
 
 from tritonops.bench import peers
 from tritonops.bench.timing import Timer, copy_rate, stamp
-from tritonops.bench.workloads import SAMPLERS, Row, copies_for, first, run
+from tritonops.bench.workloads import SAMPLERS, Row, copies_for, first, run, run_exactly
 from tritonops.functional import pad_transform
 from tritonops.runtime.signatures import forget_tuning
 
@@ -75,12 +76,6 @@ def _gradient(row: Row, inputs: Sequence[Tensor]) -> Tensor | None:
     return torch.randn_like(first(row.ours()(*inputs))) if row.mode == "train" else None
 
 
-def _reference(row: Row, inputs: Sequence[Tensor], grad: Tensor | None) -> tuple[Tensor, ...]:
-    """The last sample, by torch in float64 on the CPU."""
-    exact = [tensor.detach()[-1:].cpu().double().contiguous().requires_grad_() for tensor in inputs]
-    return run(peers.eager(row), exact, None if grad is None else grad[-1:].cpu().double().contiguous())
-
-
 def _check(label: str, row: Row, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     # A coordinate's rounding can carry it across a pixel's edge, where its gradient jumps, as does a nearest sample.
     jumps = row.op in SAMPLERS and row.arguments.get("mode") == "nearest"
@@ -94,7 +89,7 @@ def _check(label: str, row: Row, results: Sequence[Tensor], expected: Sequence[T
 def _prepare(number: int, row: Row, providers: Sequence[str]) -> None:
     inputs = row.inputs("cuda")
     grad = _gradient(row, inputs)
-    expected = _reference(row, inputs, grad)
+    expected = run_exactly(peers.eager(row), [tensor[-1:] for tensor in inputs], None if grad is None else grad[-1:])
     for provider in providers:
         if (function := PROVIDERS[provider](row)) is not None:
             with _settings(provider):
@@ -114,7 +109,7 @@ def _time(number: int, row: Row, providers: Sequence[str], floor_bytes: int) -> 
         if (function := _ready.get((number, provider))) is not None:
             calls = [functools.partial(run, function, inputs, grad) for inputs, grad in zip(sets, grads, strict=True)]
             with _settings(provider):
-                figures[provider] = round(timer(calls).microseconds, 1)
+                figures[provider] = round(timer(calls).microseconds, 2)
                 if provider in ("tritonops", "eager"):
                     torch.cuda.reset_peak_memory_stats()
                     held = torch.cuda.memory_allocated()
@@ -133,35 +128,18 @@ def measure(rows: Sequence[Row], providers: Sequence[str], workers: int) -> Iter
         pools = [ProcessPoolExecutor(1, context, _start_worker) for _ in range(min(workers, len(rows)))]
         for pool in pools:
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-        preparing = [
-            pools[number % len(pools)].submit(_prepare, number, row, providers) for number, row in enumerate(rows)
-        ]
-        for future in tqdm(as_completed(preparing), "compiling and checking", len(rows), mininterval=1):
-            future.exception()
-        rate, measured_on = copy_rate(), stamp()
-        for number, row in enumerate(tqdm(rows, "timing", mininterval=1)):
-            if preparing[number].exception():
+        assigned = list(zip(enumerate(rows), itertools.cycle(pools)))
+        preparing = [pool.submit(_prepare, *job, providers) for job, pool in assigned]
+        list(tqdm(as_completed(preparing), "compiling and checking", len(rows), mininterval=1))
+        rate, measured_on, failed = copy_rate(), stamp(), ""
+        for (number, row), pool in tqdm(assigned, "timing", mininterval=1):
+            if error := preparing[number].exception():
+                failed += f"\n{row.label}: {error}"
                 continue
-            floor_bytes = row.floor_bytes()
-            record = {
-                "suite": row.suite,
-                "name": row.workload["name"],
-                "family": row.family,
-                "variant": row.variant,
-                "mode": row.mode,
-            }
-            record |= {
-                "series": row.workload.get("series"),
-                "at": row.workload.get("at"),
-                "bytes": floor_bytes,
-                "floor": round(floor_bytes / rate, 1),
-            }
-            yield (
-                record
-                | pools[number % len(pools)].submit(_time, number, row, providers, floor_bytes).result()
-                | {"measured_on": measured_on}
-            )
-        if failed := [
-            f"{row.label}: {error}" for row, job in zip(rows, preparing, strict=True) if (error := job.exception())
-        ]:
-            raise RuntimeError("these rows failed, and are left out:\n" + "\n".join(failed))
+            floor_bytes, facts = row.floor_bytes(), row.workload
+            record = dict(suite=row.suite, name=facts["name"], family=row.family, variant=row.variant, mode=row.mode)
+            record.update(series=facts.get("series"), at=facts.get("at"), bytes=floor_bytes)
+            times = pool.submit(_time, number, row, providers, floor_bytes).result()
+            yield {**record, "floor": round(floor_bytes / rate, 2), **times, "measured_on": measured_on}
+    if failed:
+        raise RuntimeError(f"these rows failed, and are left out:{failed}")

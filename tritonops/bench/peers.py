@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,8 @@ from tritonops.cudnn_bridge.build import load
 from tritonops.cudnn_bridge.calls import DATA_TYPES, LrnCall, PadCall, int_array
 from tritonops.cudnn_bridge.support import lrn_refusal, pad_refusal
 from tritonops.ops import plain
-from tritonops.runtime import dispatch
-from tritonops.runtime.buffers import buffers_of, is_channels_last
-from tritonops.runtime.recording import Recorder
+from tritonops.runtime.buffers import buffers_of, dense_strides, is_channels_last
+from tritonops.runtime.recording import call_behind
 
 
 def eager(row: Row) -> Callable[..., Any]:
@@ -27,13 +27,7 @@ def eager(row: Row) -> Callable[..., Any]:
     if row.op == "grid_sample":
         options: dict[str, Any] = {"mode": "bilinear", "padding_mode": "zeros", "align_corners": False} | row.arguments
         return lambda x, grid: plain.grid_sample(x, grid, **options)
-    # Our own functions go to torch on the meta device: borrow that route.
-    calls: list[dispatch.Call] = []
-    token = dispatch.watcher.set(lambda _name, call, *_: calls.append(call))
-    with Recorder():
-        row.ours(**{"backend": None} if "backend" in row.arguments else {})(*row.inputs("meta"))
-    dispatch.watcher.reset(token)
-    return calls[0].compose  # type: ignore[return-value]
+    return call_behind(*row.on_meta()).compose  # type: ignore[return-value]
 
 
 def compiled(row: Row) -> Callable[..., Any]:
@@ -60,11 +54,7 @@ class _Bare(torch.autograd.Function):
 
 
 def _empty(shape: Any, like: Tensor) -> Tensor:
-    return (
-        like.new_empty((shape[0], *shape[2:], shape[1])).movedim(-1, 1)
-        if is_channels_last(like)
-        else like.new_empty(shape)
-    )
+    return like.new_empty_strided(shape, dense_strides(shape, is_channels_last(like)))
 
 
 def _through_bridge(call: Any) -> Callable[..., None]:
@@ -93,26 +83,13 @@ def _pooling(row: Row, x: Tensor, y: Tensor) -> tuple[Callable[..., None], Calla
     sizes = (arguments["kernel_size"], arguments.get("padding", 0), arguments.get("stride") or arguments["kernel_size"])
     mode = 0 if "max" in row.op else 1 if arguments.get("count_include_pad", True) else 2
     pooling, described = _create("PoolingDescriptor"), [_create("TensorDescriptor") for _ in range(2)]
-    _call(
-        "cudnnSetPoolingNdDescriptor",
-        pooling,
-        mode,
-        1,
-        rank,
-        *(int_array([size] * rank if isinstance(size, int) else size) for size in sizes),
-    )
+    arrays = (int_array([size] * rank if isinstance(size, int) else size) for size in sizes)
+    _call("cudnnSetPoolingNdDescriptor", pooling, mode, 1, rank, *arrays)
     for descriptor, tensor in zip(described, (x, y), strict=True):
-        _call(
-            "cudnnSetTensorNdDescriptor",
-            descriptor,
-            DATA_TYPES[x.dtype],
-            rank + 2,
-            int_array(tensor.shape),
-            int_array(tensor.stride()),
-        )
-    one, zero = (
-        ctypes.byref((ctypes.c_double if x.dtype == torch.float64 else ctypes.c_float)(value)) for value in (1, 0)
-    )
+        layout = int_array(tensor.shape), int_array(tensor.stride())
+        _call("cudnnSetTensorNdDescriptor", descriptor, DATA_TYPES[x.dtype], rank + 2, *layout)
+    real = ctypes.c_double if x.dtype == torch.float64 else ctypes.c_float
+    one, zero = ctypes.byref(real(1)), ctypes.byref(real(0))
 
     def launch(name: str, *operands: tuple[int, Tensor]) -> None:
         flat = [part for side, tensor in operands for part in (described[side], ctypes.c_void_p(tensor.data_ptr()))]
@@ -127,14 +104,7 @@ def _pooling(row: Row, x: Tensor, y: Tensor) -> tuple[Callable[..., None], Calla
 
 def cudnn(row: Row) -> Callable[..., Any] | None:
     """cuDNN called directly: planar LRN and padding, and 2-D and 3-D pooling."""
-    if "sliced" in row.variant or row.op not in (
-        "local_response_norm",
-        "pad",
-        "max_pool2d",
-        "max_pool3d",
-        "avg_pool2d",
-        "avg_pool3d",
-    ):
+    if "sliced" in row.variant or not re.fullmatch("local_response_norm|pad|(max|avg)_pool[23]d", row.op):
         return None
     (x,), arguments = row.inputs("cuda"), row.arguments
     y = _empty(eager(row)(x.detach().to("meta")).shape, x)
@@ -143,9 +113,8 @@ def cudnn(row: Row) -> Callable[..., Any] | None:
         if is_channels_last(x) or lrn_refusal(x, *norm):
             return None
         flat = buffers_of([x.flatten(2)] * 4)
-        forward, backward = (
-            _through_bridge(LrnCall(buffers, *norm)) for buffers in ((flat[0], None, None, flat[1]), flat)
-        )
+        forward = _through_bridge(LrnCall((flat[0], None, None, flat[1]), *norm))
+        backward = _through_bridge(LrnCall(flat, *norm))
     elif row.op == "pad":
         if is_channels_last(x) or arguments.keys() != {"pad"} or pad_refusal(x, y.shape):
             return None
@@ -154,9 +123,7 @@ def cudnn(row: Row) -> Callable[..., Any] | None:
         forward = _through_bridge(PadCall(buffers[0], buffers[1], before))
         backward = _through_bridge(PadCall(buffers[2], buffers[3], [-amount for amount in before]))
     else:
-        floored = eager(row._replace(workload=row.workload | {"args": arguments | {"ceil_mode": False}}))(
-            x.detach().to("meta")
-        )
+        floored = getattr(F, row.op)(x.detach().to("meta"), **arguments | {"ceil_mode": False})
         if floored.shape != y.shape or arguments.keys() & {"dilation", "divisor_override", "return_indices"}:
             return None
         forward, backward = _pooling(row, x, y)

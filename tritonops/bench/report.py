@@ -74,21 +74,9 @@ def _save(figure: Any, folder: Path, name: str, title: str) -> None:
 def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: bool, folder: Path, name: str) -> None:
     lines = [line for line in _STYLES if line in table and table[line].notna().any()]
     unit = "GB/s" if bandwidth else "microseconds"
-    benchmark = Benchmark(
-        ["row"],
-        list(range(len(table))),
-        "line",
-        lines,
-        lines,
-        name,
-        {},
-        x_name,
-        unit,
-        y_log=not bandwidth,
-        styles=[_STYLES[line] for line in lines],
-    )
+    rows, styles = list(range(len(table))), [_STYLES[line] for line in lines]
 
-    @perf_report(benchmark)
+    @perf_report(Benchmark(["row"], rows, "line", lines, lines, name, {}, y_log=not bandwidth, styles=styles))
     def look_up(row: int, line: str) -> float:
         record = table.iloc[row]
         return float(record["bytes"] / record[line] / 1000 if bandwidth else record[line])
@@ -113,12 +101,10 @@ def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: 
 def _plot_summary(table: pd.DataFrame, folder: Path, suite: str) -> None:
     means = summary(table)
     figure, panels = plt.subplots(1, 2, figsize=(11, 3.8))
-    for axes, column, title in zip(
-        panels, ("over_best_peer", "over_eager"), ("the best peer, row by row", "torch eager"), strict=True
-    ):
-        means.pivot_table(column, "family", "mode", sort=False, dropna=False).plot.bar(
-            ax=axes, rot=0, width=0.85, legend=False, xlabel="", ylabel="speed-up, geometric mean"
-        )
+    titles = {"over_best_peer": "the best peer, row by row", "over_eager": "torch eager"}
+    for axes, (column, title) in zip(panels, titles.items(), strict=True):
+        heights = means.pivot_table(column, "family", "mode", sort=False, dropna=False)
+        heights.plot.bar(ax=axes, rot=0, width=0.85, legend=False, xlabel="", ylabel="speed-up, geometric mean")
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set_title(f"over {title}", fontsize=10)
         axes.margins(y=0.12)
@@ -132,20 +118,13 @@ def plot_results(table: pd.DataFrame, folder: Path) -> None:
     """Per family, time against the floor; per series, time and GB/s; per file, a summary."""
     in_series = table["series"].notna()
     for (suite, family, mode), rows in table[~in_series].groupby(["suite", "family", "mode"]):
-        _plot(
-            rows, "", list(rows["name"].astype(str) + " " + rows["variant"]), False, folder, f"{suite} {family} {mode}"
-        )
+        labels = list(rows["name"].astype(str) + " " + rows["variant"])
+        _plot(rows, "", labels, False, folder, f"{suite} {family} {mode}")
     for (family, series, variant, mode), rows in table[in_series].groupby(["family", "series", "variant", "mode"]):
-        for bandwidth in (False, True):
-            name = f"{family} by {series}, {variant} {mode}, {'bandwidth' if bandwidth else 'time'}"
-            _plot(
-                rows,
-                str(series),
-                [f"{at:g}" if isinstance(at, float) else str(at) for at in rows["at"]],
-                bandwidth,
-                folder,
-                name,
-            )
+        labels = [f"{at:g}" if isinstance(at, float) else str(at) for at in rows["at"]]
+        for measure in ("time", "bandwidth"):
+            name = f"{family} by {series}, {variant} {mode}, {measure}"
+            _plot(rows, str(series), labels, measure == "bandwidth", folder, name)
     if "eager" in table:
         for suite, rows in table[~in_series].groupby("suite"):
             _plot_summary(rows, folder, str(suite))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,8 +15,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
-from tritonops.acceleration.scope import run_watched
-from tritonops.bench.timing import Timer, require_gpu
+from tritonops.acceleration.scope import rehearse
+from tritonops.bench.timing import Timer, Timing, require_gpu
 from tritonops.bench.workloads import Row, copies_for, first, read_rows
 from tritonops.runtime import op, signatures, tables
 from tritonops.runtime.buffers import buffers_of
@@ -57,9 +58,16 @@ def _agrees(results: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
 
 def _twin(tensor: Tensor) -> Tensor:
     """A copy with the same strides and alignment."""
-    return tensor.new_empty(0).set_(
-        tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride()
-    )  # type: ignore[no-any-return,call-overload]
+    storage: Any = tensor.untyped_storage().clone()
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _winner(timed: Sequence[tuple[Timing, bool]]) -> int:
+    """Of (timing, whether the result was right), where the first is the config in use."""
+    best = min((i for i, (_, right) in enumerate(timed) if right), key=lambda i: timed[i][0].microseconds, default=0)
+    default, rival = timed[0][0], timed[best][0]
+    noise = max(LEAST_GAIN, default.spread, rival.spread)
+    return best if rival.microseconds <= default.microseconds * (1 - noise) else 0
 
 
 class Sweep:
@@ -97,60 +105,43 @@ class Sweep:
     def _open_choice(self, call: Recorded) -> Choice | None:
         return next((choice for choice in self._plan(call).choices if choice.key not in self.done), None)
 
-    def settle(self, call: Recorded, deadline: float = float("inf")) -> None:
-        """Tunes the call's choices in turn. Plans allocate their own outputs, so the caller's stay untouched."""
+    def _timed(self, call: Recorded, plans: Iterable[Plan]) -> Iterator[tuple[Timing, bool]]:
+        """Plans allocate their own outputs, so the caller's stay untouched."""
+        poisoned, timer = poisoning_allocator(self.device), Timer()
+        expected = self._plan(call).bind(self.device, poisoned)(*call.tensors)
+        count = copies_for(sum(tensor.untyped_storage().nbytes() for tensor in (*call.tensors, *expected)))
+        sets = [call.tensors, *([_twin(tensor) for tensor in call.tensors] for _ in range(count - 1))]
+        for plan in plans:
+            right = _agrees(plan.bind(self.device, poisoned)(*call.tensors), expected)
+            run = plan.bind(self.device, allocator(self.device))
+            yield timer([functools.partial(run, *tensors) for tensors in sets]), right
+
+    def settle(self, call: Recorded, deadline: float = math.inf) -> None:
+        """Tunes the call's choices in turn."""
         while time.monotonic() < deadline and (choice := self._open_choice(call)):
-            expected = self._plan(call).bind(self.device, poisoning_allocator(self.device))(*call.tensors)
-            count = copies_for(sum(tensor.untyped_storage().nbytes() for tensor in (*call.tensors, *expected)))
-            sets, timer, timed = (
-                [call.tensors, *([_twin(t) for t in call.tensors] for _ in range(count - 1))],
-                Timer(),
-                [],
-            )
-            for entry, plan in self._rivals(call, choice):
-                right = _agrees(plan.bind(self.device, poisoning_allocator(self.device))(*call.tensors), expected)
-                run = plan.bind(self.device, allocator(self.device))
-                timed.append((entry, timer([functools.partial(run, *tensors) for tensors in sets]), right))
-            default = timed[0]
-            best = min((trial for trial in timed if trial[2]), key=lambda trial: trial[1].microseconds, default=default)
-            if best[1].microseconds > default[1].microseconds * (
-                1 - max(LEAST_GAIN, default[1].spread, best[1].spread)
-            ):
-                best = default
-            for entry, timing, right in timed:
-                verdict = "wrong" if not right else "chosen" if entry is best[0] else "slower"
-                self.trials.append(
-                    Trial(
-                        *choice.key,
-                        tuple(call.tensors[0].shape),
-                        entry,
-                        timing.microseconds,
-                        verdict,
-                        entry is default[0],
-                    )
-                )
-            self.tuned[choice.key] = best[0]
+            entries, plans = zip(*self._rivals(call, choice), strict=True)
+            timed = list(self._timed(call, plans))
+            best, shape = _winner(timed), tuple(call.tensors[0].shape)
+            for i, (timing, right) in enumerate(timed):
+                verdict = "wrong" if not right else "chosen" if i == best else "slower"
+                self.trials.append(Trial(*choice.key, shape, entries[i], timing.microseconds, verdict, i == 0))
+            self.tuned[choice.key] = entries[best]
             self.done.add(choice.key)
-            tables.record(self.path, self.gpu, choice.key, best[0])
+            tables.record(self.path, self.gpu, choice.key, entries[best])
             signatures.forget_tuning()
 
     def run(self, jobs: Sequence[Job], budget: float | None = None) -> list[Trial]:
         """Other processes compile ahead while this one times."""
-        deadline, claimed, capability = (
-            time.monotonic() + (float("inf") if budget is None else budget),
-            set[Any](),
-            capability_of(self.device.index),
-        )
+        deadline, claimed = time.monotonic() + (budget or math.inf), set[Any]()
         needs = [list(self._to_compile(job(True), claimed)) for job in jobs]
         compiler = Parallel(n_jobs=-2, return_as="generator", pre_dispatch="all", batch_size=1)
+        capability = capability_of(self.device.index)
         compiled = compiler(delayed(_compile)(source, capability) for need in needs for source in need)
         with warnings.catch_warnings(), contextlib.closing(compiled):
             warnings.filterwarnings("ignore", module="joblib")  # of the work that an early stop leaves
             for job, need in tqdm(list(zip(jobs, needs, strict=True)), "tuning", unit="job", mininterval=1):
-                if (
-                    not all(time.monotonic() < deadline and next(compiled) is None for _ in need)
-                    or time.monotonic() >= deadline
-                ):
+                ready = all(time.monotonic() < deadline and next(compiled) is None for _ in need)
+                if not ready or time.monotonic() >= deadline:
                     tqdm.write("The time budget is spent. Run the sweep again to go on from here.")
                     break
                 for call in job(False) if any(map(self._open_choice, job(True))) else ():
@@ -169,26 +160,18 @@ def record_row(row: Row, device: Any, dry: bool) -> list[Recorded]:
 
 
 def _record_model(model: torch.nn.Module, inputs: Sequence[Any]) -> list[Recorded]:
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    with (
-        torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []),
-        Recorder() as recorder,
-    ):
-        results = run_watched(torch.func.functional_call, model, buffers, tuple(inputs))
+    with Recorder() as recorder:
+        results = rehearse(model, tuple(inputs), {})
         outputs = [t for t in tree_leaves(results) if isinstance(t, Tensor) and t.requires_grad]
         if outputs:
             leaves = [t for t in (*model.parameters(), *inputs) if isinstance(t, Tensor) and t.requires_grad]
-            torch.autograd.grad(outputs, leaves, [torch.randn_like(t) for t in outputs], allow_unused=True)
+            with torch.random.fork_rng({t.device for t in outputs if t.is_cuda}):
+                torch.autograd.grad(outputs, leaves, [torch.randn_like(t) for t in outputs], allow_unused=True)
     return [call._replace(tensors=[t.detach() for t in call.tensors]) for call in recorder.calls]
 
 
 def tune(
-    source: Any,
-    *inputs: Any,
-    budget: float | None = None,
-    table: Path | None = None,
-    again: bool = False,
-    pattern: str = "",
+    source: Any, inputs: Sequence[Any], budget: float | None, table: Any, again: bool, pattern: str
 ) -> list[Trial]:
     if budget is not None and not budget > 0:
         raise ValueError(f"budget must be a positive number of seconds, got {budget}")
@@ -206,9 +189,6 @@ def tune_first_use(operation: op.Op, attrs: Any, tensors: op.Tensors) -> None:
     """TRITONOPS_TUNING=first-use: tunes a new class of shapes when it is first met."""
     if tensors[0].is_cuda and not torch.cuda.is_current_stream_capturing():
         # `tuned_for` warns of a damaged table, and the call goes on untuned.
-        with (
-            torch.cuda.device(tensors[0].device),
-            torch.no_grad(),
-            contextlib.suppress(tables.DamagedTableError, OSError),
-        ):
-            Sweep(tensors[0].device).settle(Recorded(operation, attrs, tensors))
+        device = tensors[0].device
+        with torch.cuda.device(device), torch.no_grad(), contextlib.suppress(tables.DamagedTableError, OSError):
+            Sweep(device).settle(Recorded(operation, attrs, tensors))

@@ -51,6 +51,10 @@ class Row(NamedTuple):
         function, arguments = getattr(functional, self.op), self.arguments | overrides
         return lambda *inputs: function(*inputs, **arguments)
 
+    def on_meta(self) -> tuple[Callable[..., Any], list[Tensor]]:
+        """(our function, its inputs) on the meta device, where it runs its checks and then goes to torch."""
+        return self.ours(**{"backend": None} if "backend" in self.arguments else {}), self.inputs("meta")
+
     def inputs(self, device: Any) -> list[Tensor]:
         """Fresh random inputs: the data, and a sampler's coordinates."""
         dtype, layout, sliced = _VARIANT.fullmatch(self.variant).groups()  # type: ignore[union-attr]
@@ -69,8 +73,8 @@ class Row(NamedTuple):
 
     def floor_bytes(self) -> int:
         """What must cross the memory bus."""
-        x, *coordinates = self.inputs("meta")
-        y = first(self.ours()(x, *coordinates))
+        function, (x, *coordinates) = self.on_meta()
+        y = first(function(x, *coordinates))
         extra, pools = sum(tensor.nbytes for tensor in coordinates), "pool" in self.op or self.op == "downscale"
         read = x.nbytes if pools or self.arguments.get("mode") == "area" else min(x.nbytes, y.nbytes)
         total = read + y.nbytes + extra
@@ -125,9 +129,8 @@ def _rows(suite: str, workload: Any) -> list[Row]:
     if op == "grid_sample" and workload.get("grid", {}).get("kind") not in ("flow", "random", "patch"):
         raise WorkloadError('grid_sample needs "grid": {"kind": "flow", "random" or "patch", "size": [...]}')
     variants = ["fp32-nchw", "fp32-nhwc"] if op in SAMPLERS else ["fp32-nchw", "bf16-nchw", "bf16-nhwc"]
-    variants = workload.get(
-        "variants", [name for name in variants if "nchw" in name or (len(shape) > 3 and shape[1] > 1)]
-    )
+    has_layouts = len(shape) > 3 and shape[1] > 1
+    variants = workload.get("variants", [name for name in variants if "nchw" in name or has_layouts])
     if not all(_VARIANT.fullmatch(variant) for variant in variants):
         raise WorkloadError(f'"variants" must be a list such as ["bf16-nhwc", "fp32-nchw-sliced"], got {variants!r}')
     modes = workload.get("modes", ["infer", "train"])
@@ -136,7 +139,7 @@ def _rows(suite: str, workload: Any) -> list[Row]:
     workload.setdefault("name", f"{op}-{'x'.join(map(str, shape))}")
     rows = [Row(suite, workload, variant, mode) for variant in variants for mode in modes]
     for row in rows[:1]:
-        row.ours(**{"backend": None} if "backend" in row.arguments else {})(*row.inputs("meta"))  # the op's own checks
+        row.floor_bytes()  # runs the op's own checks
     return rows
 
 
@@ -169,6 +172,12 @@ def run(function: Callable[..., Any], inputs: Sequence[Tensor], grad: Tensor | N
     with torch.set_grad_enabled(grad is not None):
         y = first(function(*inputs))
         return (y,) if grad is None else (y.detach(), *torch.autograd.grad(y, inputs, grad))
+
+
+def run_exactly(function: Callable[..., Any], inputs: Sequence[Tensor], grad: Tensor | None) -> tuple[Tensor, ...]:
+    """`run` in float64 on the CPU."""
+    doubles = [tensor.detach().cpu().double().contiguous().requires_grad_() for tensor in inputs]
+    return run(function, doubles, None if grad is None else grad.cpu().double().contiguous())
 
 
 def copies_for(nbytes: int) -> int:

@@ -66,10 +66,9 @@ def build() -> Path:
     no lock for a killed build to leave behind.
     """
     cudnn = _cudnn_folder()
-    versions = (
-        f"{torch.__version__} {platform.machine()} {_FLAGS}".encode() + (cudnn / "include/cudnn_version.h").read_bytes()
-    )
-    library = _private_folder() / f"bridge-{hashlib.sha256(SOURCE.read_bytes() + versions).hexdigest()[:16]}.so"
+    recipe = f"{torch.__version__} {platform.machine()} {_FLAGS}".encode()
+    digest = hashlib.sha256(SOURCE.read_bytes() + recipe + (cudnn / "include/cudnn_version.h").read_bytes())
+    library = _private_folder() / f"bridge-{digest.hexdigest()[:16]}.so"
     if not library.exists():
         # The CUDA headers beside cuDNN's lack crt/; Triton's are whole.
         includes = (cudnn / "include", Path(triton.__file__).parent / "backends/nvidia/include")
@@ -77,16 +76,11 @@ def build() -> Path:
             draft = Path(scratch, library.name)
             command = [*_compiler(), *_FLAGS, *(f"-I{folder}" for folder in includes), str(SOURCE), "-o", str(draft)]
             # No rpath: the loader then binds us to the copy that torch has loaded.
-            result = subprocess.run(
-                [*command, f"-L{cudnn / 'lib'}", "-l:libcudnn.so.9", "-ldl"],
-                capture_output=True,
-                text=True,
-                check=False,
-            )
+            command += [f"-L{cudnn / 'lib'}", "-l:libcudnn.so.9", "-ldl"]
+            result = subprocess.run(command, capture_output=True, text=True, check=False)
             if result.returncode:
-                raise BridgeBuildError(
-                    f"Building the cuDNN bridge failed:\n{shlex.join(command)}\n{result.stderr}{_AVOID}"
-                )
+                log = f"{shlex.join(command)}\n{result.stderr}"
+                raise BridgeBuildError(f"Building the cuDNN bridge failed:\n{log}{_AVOID}")
             draft.replace(library)
     return library
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,13 +19,8 @@ def int_array(values: Sequence[int]) -> Any:
     return (ctypes.c_int * len(values))(*values)
 
 
-def _step(
-    describe: Callable[..., None],
-    facts: Sequence[Any],
-    launch: Callable[..., None],
-    device: int,
-    buffers: Sequence[Buffer | None],
-) -> Step:
+def _step(name: str, facts: Sequence[Any], device: int, buffers: Sequence[Buffer | None]) -> Step:
+    describe, launch = getattr(load(), f"bridge_describe_{name}"), getattr(load(), f"bridge_{name}")
     signature = ctypes.c_void_p()
     describe(ctypes.byref(signature), *facts)
 
@@ -45,15 +40,8 @@ class LrnCall(NamedTuple):
 
     def bind(self, device: int) -> Step:
         batch, channels, pixels = self.buffers[0].shape
-        facts = (
-            DATA_TYPES[self.buffers[0].dtype],
-            int_array((batch, channels, 1, pixels)),
-            self.size,
-            self.alpha,
-            self.beta,
-            self.k,
-        )
-        return _step(load().bridge_describe_lrn, facts, load().bridge_lrn, device, self.buffers)
+        facts = DATA_TYPES[self.buffers[0].dtype], int_array((batch, channels, 1, pixels)), *self[1:]
+        return _step("lrn", facts, device, self.buffers)
 
 
 class PadCall(NamedTuple):
@@ -67,4 +55,4 @@ class PadCall(NamedTuple):
 
         shapes = at_least_4d(self.source.shape, 1), at_least_4d(self.target.shape, 1), at_least_4d(self.before, 0)
         facts = DATA_TYPES[self.source.dtype], len(shapes[0]), *shapes
-        return _step(load().bridge_describe_pad, facts, load().bridge_pad, device, (self.source, self.target))
+        return _step("pad", facts, device, (self.source, self.target))

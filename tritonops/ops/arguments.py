@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops.runtime.dispatch import is_ours
 from tritonops.runtime.op import MAX_ELEMENTS
-from tritonops.runtime.signatures import surely
+from tritonops.runtime.signatures import is_ours, surely
 
 MAX_WINDOW = 2**28  # for a window's extent, a stride, a pad or a scale
 

@@ -1,10 +1,14 @@
-"""Seeing which primitives a piece of code runs."""
+"""Seeing which primitives and routes a piece of code runs."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tritonops.runtime.op import OPS, Op, Tensors
+from tritonops.runtime.dispatch import Call, watcher
+from tritonops.runtime.library import OPS, packed, unpacked
+from tritonops.runtime.op import Op, Tensors
 
 
 class Recorded(NamedTuple):
@@ -27,8 +31,27 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (op := OPS.get(func)) is not None:
-            attrs, tensors = op.split(args)
+            attrs, tensors = unpacked(op, args)
             self.calls.append(Recorded(op, attrs, tensors))
             if self.dry:
-                return op.packed(op.fake(attrs, *tensors))
+                return packed(op.fake(attrs, tensors))
         return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def watching(watch: Callable[..., None], dry: bool = False) -> Iterator[None]:
+    """Has `watch(name, Call, tensors, result)` hear of each call of a public function."""
+    token = watcher.set(watch)
+    try:
+        with Recorder(dry):
+            yield
+    finally:
+        watcher.reset(token)
+
+
+def call_behind(function: Callable[..., Any], inputs: Tensors) -> Call:
+    """How a public function routes these inputs."""
+    calls = []
+    with watching(lambda _name, call, *_: calls.append(call), dry=True):
+        function(*inputs)
+    return calls[0]
