@@ -203,7 +203,7 @@ def test_compile(twins, dynamic, monkeypatch):
     compiled = torch.compile(twins[1], fullgraph=True, dynamic=dynamic, backend="inductor" if ON_GPU else "aot_eager")
     for batch in (2, 3)[: 1 + dynamic]:
         assert_same_training(twins[0], compiled, images(batch))
-        assert len(launched) == 8  # Inductor keeps the pad
+        assert len(launched) == 8  # Inductor keeps the pad and the small average
 
 
 def test_small_compiled_calls_are_left_to_inductor(twins):
