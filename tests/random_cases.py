@@ -104,7 +104,9 @@ def adaptive(draw):
     x = draw.data(draw.choice((1, 4, {1: 200, 2: 30, 3: 6}[draw.rank])), specials=True)
     compare(ours, theirs, x, bit_exact=stem == "max", **draw.options)
     if stem == "max":
-        assert_same_bits(ours(x, return_indices=True)[1], theirs(exact(x), return_indices=True)[1])
+        values, indices = theirs(exact(x), return_indices=True)
+        assert_same_bits(ours(x, return_indices=True)[1], indices)
+        assert_same_bits(ours(x), values)
 
 
 def interpolate(draw):

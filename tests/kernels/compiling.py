@@ -73,7 +73,8 @@ def compile_all(capability, variants):
 def count_kernels():
     claim_meta_tensors()
     draw = random.Random(0)
-    for op, arguments in CALLS.items():
+    bins = [(f"adaptive_{kind}_pool2d", {"output_size": 7}) for kind in ("avg", "max")]
+    for op, arguments in [*CALLS.items(), *bins]:
         for variant in ("fp32-nchw", "bf16-nchw", "bf16-nhwc"):
             shapes = [[draw.randint(1, 16), 16, draw.randint(8, 200), draw.randint(8, 200)] for _ in range(200)]
             arguments = {name: value for name, value in arguments.items() if name != "return_indices"}

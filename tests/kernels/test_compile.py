@@ -22,4 +22,4 @@ def test_every_kernel_compiles(capability, variants):
 def test_200_random_shapes_need_at_most_10_kernels_for_both_directions():
     output = python("from tests.kernels.compiling import *; count_kernels()", interpret=False)
     counts = [line.split() for line in output.splitlines() if line[-1:].isdigit()]
-    assert len(counts) == 33 and [count for count in counts if not 1 <= int(count[2]) <= 10] == []
+    assert len(counts) == 39 and [count for count in counts if not 1 <= int(count[2]) <= 10] == []

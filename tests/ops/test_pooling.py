@@ -147,3 +147,14 @@ def test_channels_last_is_kept_both_ways(shape):
     (grad,) = torch.autograd.grad(y, x, torch.ones(y.shape, device=DEVICE))
     assert y.movedim(1, -1).is_contiguous() and grad.stride() == x.stride()
     assert launched == ["stencil_kernel"] * 2  # and no copy
+
+
+@pytest.mark.parametrize("layout", ["planar", "channels_last"])
+@pytest.mark.parametrize("special", [None, 0.0, -0.0, math.inf, math.nan, -math.inf])
+def test_a_global_maximum_without_winners(special, layout):
+    x = randn(2, 8, 9, 11, dtype=torch.float16, layout=layout)
+    if special is not None:
+        x[1, 3] = -math.inf if special == -math.inf else -x[1, 3].abs()
+        x[1, 3, 2, 5], x[1, 3, 7, 1] = special, -special if special == 0 else special
+    assert_same_bits(T.adaptive_max_pool2d(x, 1), F.adaptive_max_pool2d(exact(x), 1))
+    assert launched == ["reduce_kernel"]

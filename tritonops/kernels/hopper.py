@@ -18,7 +18,9 @@ def await_inputs() -> None:
     """Every kernel starts with this, since its launch overlaps the end of the kernel before it."""
     if not INTERPRETED and has_hopper():
         tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+        # Earlier programs say this by ending. If all said it, programs would start at half the rate.
+        if tl.num_programs(0) - tl.program_id(0) <= 2048:
+            tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit

@@ -35,6 +35,30 @@ def _winning_tap(best: tl.tensor, tap: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _fold(source: tl.tensor, window: tl.tuple, INTO: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
+    """Each thread's "sum", "peak" or "winner" of its taps, and the round that a winner came in."""
+    offset, tap_stride, first_taps, end, longest = window
+    SHAPE: tl.constexpr = (SPEC.block, SPEC.taps, SPEC.vector)
+    held = tl.full(SHAPE, 0 if INTO == "sum" else SPEC.fill, widen(tl.zeros([], source.dtype.element_ty)).dtype)
+    rounds, done = tl.zeros(SHAPE, longest.dtype), tl.zeros_like(longest)
+    while done < longest:
+        values = ()
+        for i in tl.static_range(SPEC.unroll):
+            tap = first_taps + (done + i) * SPEC.taps
+            values += (tl.load(source + (offset + tap * tap_stride), tap < end, SPEC.fill),)
+        for i in tl.static_range(SPEC.unroll):
+            if INTO == "sum":
+                held += summand(values[i], SPEC.reduction)
+            elif INTO == "peak":
+                held = tl.maximum(held, widen(values[i]), tl.PropagateNan.ALL)
+            else:
+                wins = beats(widen(values[i]), held)
+                held, rounds = tl.where(wins, widen(values[i]), held), tl.where(wins, done + i, rounds)
+        done += SPEC.unroll
+    return held, rounds
+
+
+@triton.jit
 def reduce_kernel(
     source: tl.tensor,
     source_codes: tl.tensor,  # from an earlier pass, laid out as the source
@@ -63,42 +87,32 @@ def reduce_kernel(
                 offset += (coords[axis] * SPEC.vector + along) * strides[axis]
             else:
                 offset += coords[axis] * strides[axis]
-    tap_stride = strides[SPEC.axis] * SPEC.rule.dilation
-
-    SHAPE: tl.constexpr = (SPEC.block, SPEC.taps, SPEC.vector)
-    held = widen(tl.zeros(SHAPE, source.dtype.element_ty))
-    if REDUCTION.kind == "max":
-        held = tl.full(SHAPE, SPEC.fill, held.dtype)
     first_taps = first + tl.arange(0, SPEC.taps)[None, :, None]
-    held_round = tl.zeros(SHAPE, lanes.dtype)
-    done = tl.zeros([], lanes.dtype)
-    while done < longest:
-        values = ()
-        for i in tl.static_range(SPEC.unroll):
-            tap = first_taps + (done + i) * SPEC.taps
-            values += (tl.load(source + (offset + tap * tap_stride), tap < end, SPEC.fill),)
-        for i in tl.static_range(SPEC.unroll):
-            if REDUCTION.kind == "max":
-                wins = beats(widen(values[i]), held)
-                held = tl.where(wins, widen(values[i]), held)
-                held_round = tl.where(wins, done + i, held_round)
-            else:
-                held += summand(values[i], REDUCTION)
-        done += SPEC.unroll
+    window = (offset, strides[SPEC.axis] * SPEC.rule.dilation, first_taps, end, longest)
 
     place = lane * SPEC.vector + along
-    if REDUCTION.kind == "max":
-        tap = _winning_tap(held, first_taps + held_round * SPEC.taps, end)
-        # Reading the winner again keeps its sign of zero.
-        result = tl.load(source + (offset + tap * tap_stride), tap < end, SPEC.fill)
-        if target_codes is not None:
-            code = tl.minimum(tap, tl.maximum(end - 1, 0))
-            if source_codes is not None:
-                code = code * radix + tl.load(source_codes + (offset + tap * tap_stride), tap < end, 0)
-            tl.store(target_codes + place, code)
-    else:
-        result = tl.sum(held, 1, keep_dims=True)
+    if REDUCTION.kind == "sum":
+        total = tl.sum(_fold(source, window, "sum", SPEC)[0], 1, keep_dims=True)
         if REDUCTION.mean:
-            result *= mean_weight(coords[SPEC.axis], length, bins, SPEC.rule, result.dtype)
-        result = narrow(finish_sum(result, scale, REDUCTION), target.dtype.element_ty)
-    tl.store(target + place, result)
+            total *= mean_weight(coords[SPEC.axis], length, bins, SPEC.rule, total.dtype)
+        tl.store(target + place, narrow(finish_sum(total, scale, REDUCTION), target.dtype.element_ty))
+    else:
+        unsettled = True
+        if target_codes is None and SPEC.rule.kind == "whole" and source.dtype.element_ty.is_floating():
+            # Which tap wins shows only in a zero or a NaN, and not asking takes a quarter of the comparisons.
+            held = _fold(source, window, "peak", SPEC)[0]
+            peak = tl.max(tl.where(held != held, float("inf"), held), 1, keep_dims=True)
+            doubts = ((peak == 0) | (peak == float("inf"))).to(tl.int32)
+            unsettled = tl.max(tl.max(tl.max(doubts, 2), 1), 0) != 0  # all at once would change the layout
+            if not unsettled:
+                tl.store(target + place, narrow(peak, target.dtype.element_ty))
+        if unsettled:
+            best, rounds = _fold(source, window, "winner", SPEC)
+            tap = _winning_tap(best, first_taps + rounds * SPEC.taps, end)
+            # Reading the winner again keeps its sign of zero.
+            tl.store(target + place, tl.load(source + (offset + tap * window[1]), tap < end, SPEC.fill))
+            if target_codes is not None:
+                code = tl.minimum(tap, tl.maximum(end - 1, 0))
+                if source_codes is not None:
+                    code = code * radix + tl.load(source_codes + (offset + tap * window[1]), tap < end, 0)
+                tl.store(target_codes + place, code)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tritonops.plans.axes import SAME, adaptive_taps, per_axis
 from tritonops.plans.pooling import Windows, pooling_task, window_rules
+from tritonops.plans.window_gathers import MAX_BIN_TAPS
 from tritonops.plans.windows import add_windows, add_winners
 from tritonops.runtime.buffers import Buffer, Layout
 from tritonops.runtime.op import LinearOp, Op, Tensors
@@ -64,8 +65,10 @@ class WindowArgmax(WindowMax):
         (values,) = super().results(attrs, *tensors)
         lengths = tensors[0].shape[len(values.shape) - len(attrs.size) :]
         sizes = zip(lengths, attrs.size, strict=True)
-        taps = math.prod(attrs.kernel or [adaptive_taps(length, count) for length, count in sizes if count])
-        dtype = torch.uint8 if taps <= 2**8 else torch.int32 if taps <= 2**31 else torch.int64
+        taps = attrs.kernel or [adaptive_taps(length, count) for length, count in sizes if count]
+        # Long adaptive windows have few codes, and one type for them all compiles fewer kernels.
+        fits_byte = math.prod(taps) <= 2**8 and (attrs.kernel or all(count <= MAX_BIN_TAPS for count in taps))
+        dtype = torch.uint8 if fits_byte else torch.int32 if math.prod(taps) <= 2**31 else torch.int64
         return values, values._replace(dtype=dtype)
 
 

@@ -41,15 +41,21 @@ def add_gather(
     itemsize = target.dtype.itemsize
     full = VECTOR_BYTES // itemsize
     row_vector = math.gcd(full, target.shape[-1])
-    in_rows = row_vector == full or (rules[-1] == SAME and row_vector > 1)
+    is_adaptive = Rule("adaptive") in rules  # its rows change with every shape, so it gets fewer kernels
+    if rules[-1] == SAME:
+        in_rows = row_vector == full or row_vector >= max(full // 2 * is_adaptive, 2)
+    else:
+        in_rows = row_vector == full and not is_adaptive
     widest = row_vector if in_rows else full
     contiguous = in_rows and (rules[-1] == SAME or aligned_rows)
 
     name = f"{task.reduction.kind}{'' if counts is None else '.T'} {'x'.join(map(_rule_name, rules))}"
     access = "vectors" if contiguous else "rows" if in_rows else "flat"
-    default = config(BYTES=16, VECTORS=1 if widest == full and not has_codes else 2)
-    if Rule("bins") in rules and not contiguous:  # narrow stores keep neighbouring lanes' loads close
-        default = config(BYTES=max(4, itemsize), VECTORS=2)
+    # A program has to move 4 KB, or the GPU cannot start programs as fast as they end.
+    size = max(4, widest * itemsize)
+    default = config(8, BYTES=16, VECTORS=1) if size == 16 else config(BYTES=size, VECTORS=32 // size)
+    if Rule("bins") in rules:  # narrow stores keep neighbouring lanes' loads close
+        default = config(BYTES=8, VECTORS=1)
     shape_class = f"{name} {type_tag(*task.buffers)} {access}={widest}"
     choice = plan.choose("gather", shape_class, CONFIGS, default, lambda choice: choice.kwargs["BYTES"] >= itemsize)
     vector = max(1, min(widest, choice.kwargs["BYTES"] // itemsize))
@@ -62,7 +68,7 @@ def add_gather(
     one_source_row = not has_codes and (counts is None or all(rule == SAME for rule in rules[:-1]))
     rows = 1 if in_rows else 2 if len(rules) > 1 and target.shape[-1] >= full and one_source_row else 0
     # A small source that many programs read should outlast the stream of stores in the cache.
-    eviction = "evict_last" if target.numel >= 16 * task.source.numel else ""
+    eviction = "evict_last" if target.numel >= 16 * task.source.numel and not is_adaptive else ""
     sources = on_axes(counts or [1] * len(rules), 1)
     spec = GatherSpec(block, vector, rows, rules, counts is not None, sources, task.reduction, search_steps, eviction)
 

@@ -51,24 +51,26 @@ def add_reduce(plan: Plan, task: Task) -> None:
         _add_in_chunks(plan, task, chunk)
         return
 
+    # Adaptive windows change with every shape, so they get fewer classes, and compile fewer kernels.
+    adaptive = rule.kind == "adaptive"
     full = VECTOR_BYTES // source.dtype.itemsize
     if innermost:
         starts_aligned = rule == WHOLE or (rule == Rule("window", rule.kernel, rule.kernel) and rule.kernel % full == 0)
         vector, width = 1, full if source.vector == full and starts_aligned and longest >= 64 else 1
     else:
-        vector = width = math.gcd(full, target.shape[-1])
+        vector = width = 1 if adaptive and target.shape[-1] % full else math.gcd(full, target.shape[-1])
     counts = [*target.shape[:-1], target.shape[-1] // vector]
     lanes = math.prod(counts)
 
     def block_of(choice: triton.Config) -> int:
         return int(32 * choice.num_warps * choice.kwargs["HELD"] // (choice.kwargs["TAPS"] * vector))
 
-    size_class = sum(longest > bound for bound in (16, 256))
-    few = not innermost and lanes < 1 << 15
+    size_class = sum(longest > bound for bound in ((64, 64) if adaptive else (16, 256)))
+    few = not innermost and lanes < 1 << 15 and (size_class > 0 or not adaptive)
     if innermost:
-        default = config(TAPS=(4, 16, 256)[size_class], HELD=4)
+        default = config(TAPS=(4, 16, 64 if reduction.kind == "max" else 256)[size_class], HELD=4)
     else:
-        default = config(8, TAPS=(4, 16, 64)[size_class], HELD=8) if few else config(TAPS=1, HELD=4)
+        default = config(8, TAPS=(4, 32, 64)[size_class], HELD=8) if few else config(TAPS=4 if adaptive else 1, HELD=4)
 
     def fits(choice: triton.Config) -> bool:
         return block_of(choice) >= 1 and longest / 512 <= choice.kwargs["TAPS"] < 2 * longest
@@ -76,9 +78,9 @@ def add_reduce(plan: Plan, task: Task) -> None:
     name = f"{reduction.kind} {rule.kind} {'inner' if innermost else 'outer'}{' few' * few} {type_tag(*task.buffers)}"
     shape_class = f"{name} vector={width} length={('tiny', 'short', 'long')[size_class]}"
     choice = plan.choose("reduce", shape_class, CONFIGS, default, fits)
-    unroll = 4 if size_class == 2 or choice.kwargs["TAPS"] == 1 else 1
+    unroll = 4 if adaptive or size_class + few >= 2 or choice.kwargs["TAPS"] == 1 else 1
     spec = ReduceSpec(block_of(choice), choice.kwargs["TAPS"], vector, unroll, axis, rule, reduction, task.fill)
-    adaptive, radix = rule.kind == "adaptive", task.beside_source and task.radix
+    radix = task.beside_source and task.radix
     window = (
         Multiple(length, width if innermost else 1),
         Divisor(bins) if adaptive else None,

@@ -1,7 +1,6 @@
 """Launches of the sampler and of affine_grid."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -103,9 +102,7 @@ class _Sampling:
         self.across = "PIXELS" in sizes
         self.width = min(vector, sizes["CHANNELS"]) if self.across else 1
         lanes, orders = sizes.get("PIXELS", 32 * self.choice.num_warps), attrs.orders
-        where = Coordinates(
-            attrs.source, rank, attrs.align_corners, lanes, sizes["ROWS"], scatters and not os.environ.get("FWD")
-        )
+        where = Coordinates(attrs.source, rank, attrs.align_corners, lanes, sizes["ROWS"], backwards=scatters)
         weights, slopes = (tuple(_derivative(_WEIGHTS[attrs.mode], order + n) for order in orders) for n in (0, 1))
         tile = sizes["CHANNELS"], orders, weights, slopes, self.across, bool(sizes["MERGE"])
         self.spec = SamplerSpec(where, attrs.mode, attrs.padding, *tile)

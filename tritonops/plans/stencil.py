@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -128,7 +127,8 @@ def _rule_of_thumb(geometry: _Geometry) -> triton.Config:
     else:
         tiles = [(4, 2, 16)] * (not compares) + [(4, 4, 4)] * (halo > 3) + [(4, 2, 8), (2, 2, 8), (2, 1, 8)]
     for rows, cols, size in (*tiles, (1, 1, 16), (1, 1, 8)):
-        choice = config(ROWS=rows, COLS=cols, BYTES=size, TRANSPOSE=int(planar and size == 16 and row_bytes < 8))
+        transpose = int(planar and size == 16 and row_bytes < 8)
+        choice = config(8 if rows == cols == 1 else 4, ROWS=rows, COLS=cols, BYTES=size, TRANSPOSE=transpose)
         tile = geometry.tile(choice)
         if geometry.values(tile) <= MAX_VALUES * 3 // 4 and geometry.compile_seconds(tile) <= 1.5:
             break
@@ -164,8 +164,8 @@ def add_stencil(plan: Plan, task: Task) -> None:
     sizes = [(*b.shape[:-1], Multiple(b.shape[-1], width)) for b, width in zip((source, target), widths, strict=True)]
     strides = tuple(strides_for(buffer, widths[i // 2]) for i, buffer in enumerate(task.buffers))
     counts = [ceil_div(size, step) for size, step in zip(target.shape, spec.target.step, strict=True)]
-    lanes, radix, backwards = math.prod(counts), task.radix and Divisor(task.radix), len(plan.steps) % 2
-    backwards *= os.environ.get("FWD") is None
+    lanes, radix = math.prod(counts), task.radix and Divisor(task.radix)
+    backwards = len(plan.steps) % 2  # each pass starts where the last one ended
     arguments = (lanes, extents_of(counts), *sizes, strides, radix, task.scale, backwards)
     reach = max(map(operator.mul, spec.source.step, counts)) + (task.radix or 1) * MAX_VALUES
     plan.launch(

@@ -8,13 +8,12 @@ from tritonops.kernels.arithmetic import Reduction
 from tritonops.kernels.indexing import Rule
 from tritonops.plans.axes import SAME, adaptive_taps, ceil_div, extent_of, taps_of
 from tritonops.plans.gather import add_gather
-from tritonops.plans.stencil import fits_stencil
 from tritonops.plans.task import COPY, Task
-from tritonops.runtime.buffers import VECTOR_BYTES
 from tritonops.runtime.launch import Divisor
 from tritonops.runtime.plan import Plan
 
 _MAX_UNROLLED_SOURCES = 3
+MAX_BIN_TAPS = 8  # per axis, of an adaptive window that one launch takes
 
 
 def add_spread(plan: Plan, task: Task) -> None:
@@ -40,9 +39,7 @@ def add_repeat(plan: Plan, task: Task) -> bool:
     # The stencil needs a lane's stores to fill whole vectors, or it leaves sectors half written.
     row_bytes, planar = target.vector * target.dtype.itemsize, rules[-1] != SAME
     fills_vectors = row_bytes >= 8 and target.vector % rules[-1].stride == 0 and all(rule.stride <= 4 for rule in rules)
-    if os.environ.get("STENCIL") and fits_stencil(rules, True):
-        return False
-    if fills_vectors and (reduction != COPY or (planar and row_bytes == VECTOR_BYTES and target.dtype.itemsize < 4)):
+    if fills_vectors and (reduction != COPY or (planar and target.dtype.itemsize < 4)):
         return False
     repeats = [rule if rule == SAME else Rule("repeat", stride=rule.stride) for rule in rules]
     if not planar and target.shape[-1] < 8 and row_bytes < 8 and source.can_merge(len(rules) - 2):
@@ -60,10 +57,11 @@ def add_small_bins(plan: Plan, task: Task) -> bool:
         return False
     sizes = [(task.source.shape[axis], task.target.shape[axis]) for axis in task.axes]
     taps = [adaptive_taps(*pair) for pair in sizes]
-    if max(taps) > 8:
+    if max(taps) > MAX_BIN_TAPS:
         return False
     facts = [(*pair, Divisor(pair[1]), taps[i], math.prod(taps[i + 1 :])) for i, pair in enumerate(sizes)]
-    counts = [0] * (len(sizes) - 1) + [next(count for count in (3, 5, 8) if count >= taps[-1])]
+    count = next(count for count in (3, 5, MAX_BIN_TAPS) if count >= max(taps))  # few choices, so few kernels
+    counts = ([0, count if count < MAX_BIN_TAPS and not os.environ.get("LOOP") else 0, count])[-len(sizes) :]
     bins = [rule if rule == SAME else Rule("bins") for rule in task.rules]
     reach = max((length + 1) * (count + 1) for length, count in sizes)
     add_gather(plan, task._replace(rules=bins, reduction=Reduction(task.reduction.kind)), facts, counts, reach=reach)
