@@ -33,7 +33,7 @@ def test_python(codes, table, monkeypatch):
 
 @blocks("sh")
 def test_commands_parse_and_their_scripts_exist(codes):
-    for command in re.split(r"&&|\n", "".join(codes)):
+    for command in re.split(r"&&|\n", "".join(codes).replace("\\\n", "")):
         words = shlex.split(command, comments=True)
         if words[:1] == ["tritonops"]:
             assert _parser().parse_args(words[1:]).run
