@@ -18,7 +18,8 @@ import torch
 
 Step = Callable[[int, Sequence[Any]], None]  # takes a stream and the plan's addresses
 
-_NO_CONTEXT = 201
+_NO_CONTEXT = 201  # an error
+_MOST_SHARED = 8  # a kernel's attribute, by default 48 KB
 _NON_BLOCKING, _UNTIMED = 1, 2  # a stream's flag, and an event's
 _SCRATCH = c_void_p()  # Triton ends a kernel's parameters with two scratch buffers, which ours do not use
 # Programmatic stream serialisation: the launch may overlap the end of the kernel before it.
@@ -59,6 +60,7 @@ def load(compiled: Any, device: int) -> Kernel:
     _call("cuDriverGetVersion", byref(version))
     with torch.cuda.device(device):
         function = _create("cuModuleGetFunction", _create("cuModuleLoadData", compiled.kernel), facts.name.encode())
+        _call("cuFuncSetAttribute", function, _MOST_SHARED, facts.shared)
     # Graphs can hold an early launch from CUDA 12.3 on.
     return Kernel(function, 32 * facts.num_warps, facts.shared, facts.target.arch >= 90 and version.value >= 12030)
 

@@ -29,6 +29,7 @@ cache: dict[Any, Any] = {}
 
 
 def is_ours(tensor: Tensor) -> bool:
+    """Whether our kernels run on its device."""
     return tensor.device.type == "cuda" or (INTERPRETED and tensor.device.type == "cpu")
 
 
@@ -58,7 +59,8 @@ def decided(owner: object, arguments: tuple[Any, ...], tensors: Sequence[Tensor]
     run = cache.get(key) or remember(key, decide())
     if not any(tensor.data_ptr() & 15 for tensor in tensors):
         guard = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        remember((*key[:4], 0), ((guard.check, run), *cache.get((*key[:4], 0), ())[: RECENT - 1]))
+        short_key = *key[:4], 0  # `recall`'s, under no dispatch mode
+        remember(short_key, ((guard.check, run), *cache.get(short_key, ())[: RECENT - 1]))
     return run
 
 
