@@ -68,9 +68,9 @@ def add_reduce(plan: Plan, task: Task) -> None:
     size_class = sum(longest > bound for bound in ((64, 64) if adaptive else (16, 256)))
     few = not innermost and lanes < 1 << 15 and (size_class > 0 or not adaptive)
     if innermost:
-        default = config(TAPS=(4, 16, 64 if reduction.kind == "max" else 256)[size_class], HELD=4)
+        default = config(TAPS=(4, 16, 64 if task.beside_target else 256)[size_class], HELD=4)
     else:
-        default = config(8, TAPS=(4, 32, 64)[size_class], HELD=8) if few else config(TAPS=4 if adaptive else 1, HELD=4)
+        default = config(8 if few and size_class == 2 else 4, TAPS=(4, 32, 32)[size_class] if few else 1, HELD=4)
 
     def fits(choice: triton.Config) -> bool:
         return block_of(choice) >= 1 and longest / 512 <= choice.kwargs["TAPS"] < 2 * longest

@@ -1,7 +1,6 @@
 """The pooling launches that run on the gather kernel."""
 
 import math
-import os
 from typing import Any
 
 from tritonops.kernels.arithmetic import Reduction
@@ -61,7 +60,7 @@ def add_small_bins(plan: Plan, task: Task) -> bool:
         return False
     facts = [(*pair, Divisor(pair[1]), taps[i], math.prod(taps[i + 1 :])) for i, pair in enumerate(sizes)]
     count = next(count for count in (3, 5, MAX_BIN_TAPS) if count >= max(taps))  # few choices, so few kernels
-    counts = ([0, count if count < MAX_BIN_TAPS and not os.environ.get("LOOP") else 0, count])[-len(sizes) :]
+    counts = ([0, count if count < MAX_BIN_TAPS else 0, count])[-len(sizes) :]
     bins = [rule if rule == SAME else Rule("bins") for rule in task.rules]
     reach = max((length + 1) * (count + 1) for length, count in sizes)
     add_gather(plan, task._replace(rules=bins, reduction=Reduction(task.reduction.kind)), facts, counts, reach=reach)

@@ -7,7 +7,6 @@ and needs a C compiler. Here a launch's numbers are laid out once, and a call fi
 import ctypes
 import functools
 import operator
-import os
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -18,7 +17,6 @@ import torch
 
 Step = Callable[[int, Sequence[Any]], None]  # takes a stream and the plan's addresses
 
-_NO_CONTEXT = 201  # an error
 _MOST_SHARED = 8  # a kernel's attribute, by default 48 KB
 _NON_BLOCKING, _UNTIMED = 1, 2  # a stream's flag, and an event's
 _SCRATCH = c_void_p()  # Triton ends a kernel's parameters with two scratch buffers, which ours do not use
@@ -39,15 +37,13 @@ def _driver() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: Any) -> None:
-    status = getattr(_driver(), name)(*arguments)
-    if status == _NO_CONTEXT:  # a thread has none until its first CUDA call
-        context = c_void_p()
-        _driver().cuDevicePrimaryCtxRetain(byref(context), torch.cuda.current_device())
-        status = _driver().cuCtxSetCurrent(context) or getattr(_driver(), name)(*arguments)
-    if status:
-        message = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, byref(message))
-        raise RuntimeError(f"CUDA error in {name}: {(message.value or b'unknown').decode()}")
+    if status := getattr(_driver(), name)(*arguments):
+        _fail(name, status)
+
+
+def _fail(name: str, status: int) -> None:
+    _driver().cuGetErrorString(status, byref(message := ctypes.c_char_p()))
+    raise RuntimeError(f"CUDA error in {name}: {(message.value or b'unknown').decode()}")
 
 
 def _create(name: str, *arguments: Any) -> c_void_p:
@@ -55,12 +51,19 @@ def _create(name: str, *arguments: Any) -> c_void_p:
     return handle
 
 
-def load(compiled: Any, device: int) -> Kernel:
+def _ensure_context() -> None:
+    """A thread has none until its first call of CUDA's runtime, which we go round."""
+    if not _create("cuCtxGetCurrent"):
+        _call("cuCtxSetCurrent", _create("cuDevicePrimaryCtxRetain", torch.cuda.current_device()))
+
+
+def load(compiled: Any) -> Kernel:
+    """Onto the current device."""
     facts, version = compiled.metadata, ctypes.c_int()
     _call("cuDriverGetVersion", byref(version))
-    with torch.cuda.device(device):
-        function = _create("cuModuleGetFunction", _create("cuModuleLoadData", compiled.kernel), facts.name.encode())
-        _call("cuFuncSetAttribute", function, _MOST_SHARED, facts.shared)
+    _ensure_context()
+    function = _create("cuModuleGetFunction", _create("cuModuleLoadData", compiled.kernel), facts.name.encode())
+    _call("cuFuncSetAttribute", function, _MOST_SHARED, facts.shared)
     # Graphs can hold an early launch from CUDA 12.3 on.
     return Kernel(function, 32 * facts.num_warps, facts.shared, facts.target.arch >= 90 and version.value >= 12030)
 
@@ -69,6 +72,7 @@ class _Frame(threading.local):
     """Each thread's own CUlaunchConfig, with the pointer parameters behind it."""
 
     def __init__(self, function: c_void_p, shape: Sequence[int], pointers: int, numbers: Sequence[Any]) -> None:
+        _ensure_context()
         memory = ctypes.create_string_buffer(struct.pack(f"7I{28 + 8 * pointers}x", *shape))
         places = [ctypes.addressof(memory) + 56 + 8 * i for i in range(pointers)]
         places += map(ctypes.addressof, (*numbers, _SCRATCH, _SCRATCH))
@@ -79,17 +83,13 @@ def launcher(kernel: Kernel, grid: Sequence[int], slots: Sequence[int], numbers:
     """The kernel takes the addresses in `slots` (two or more), and then `numbers`, which are ctypes values."""
     frame = _Frame(kernel.function, (*grid, 1, kernel.threads, 1, 1, kernel.shared), len(slots), numbers)
     fill, pick = struct.Struct(f"3Q{len(slots)}Q").pack_into, operator.itemgetter(*slots)
-    launch, attribute, attributes = (
-        _driver().cuLaunchKernelEx,
-        ctypes.addressof(_EARLY),
-        int(kernel.awaits_inputs and not os.environ.get("NOPDL")),
-    )
+    launch, attribute, attributes = _driver().cuLaunchKernelEx, ctypes.addressof(_EARLY), int(kernel.awaits_inputs)
 
     def step(stream: int, addresses: Sequence[int]) -> None:
         memory, arguments = frame.parts
         fill(memory, 32, stream, attribute, attributes, *pick(addresses))
-        if launch(*arguments):
-            _call("cuLaunchKernelEx", *arguments)
+        if status := launch(*arguments):
+            _fail("cuLaunchKernelEx", status)
 
     return step
 
@@ -104,6 +104,7 @@ def side_by_side(main: Step, other: Step, device: int) -> Step:
     """Runs two steps at once. Later work waits for both."""
 
     def step(stream: int, addresses: Sequence[int]) -> None:
+        _ensure_context()
         side, forked, joined = _side_stream(device, stream)
         _call("cuEventRecord", forked, c_void_p(stream))
         main(stream, addresses)

@@ -123,7 +123,7 @@ def capability_of(device: int) -> int:
 
 @functools.cache  # unbounded, since a CUDA graph may still hold an old kernel
 def _loaded(source: Source, device: int) -> driver.Kernel:
-    return driver.load(source.compile(capability_of(device)), device)
+    return driver.load(source.compile(capability_of(device)))
 
 
 def _numbers(kind: Any, value: Any) -> Iterator[Any]:

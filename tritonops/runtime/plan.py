@@ -1,5 +1,6 @@
 """A plan is all that one call does, decided from shapes alone: its allocations and its launches."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -98,7 +99,8 @@ class Plan:
     def bind(self, device: torch.device, empty: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
         """Compiles the plan into a function from its inputs to its outputs."""
         index, allocations, zeroed = device.index, self._allocations, self._zeroed
-        steps = [step.bind(index) for step in self.steps]
+        with contextlib.nullcontext() if INTERPRETED else torch.cuda.device(index):
+            steps = [step.bind(index) for step in self.steps]
         for first in () if INTERPRETED else self._overlapped:
             steps[first : first + 2] = [side_by_side(steps[first], steps[first + 1], index)]
         outputs = slice(len(self.inputs), len(self.inputs) + len(self.outputs))
