@@ -122,7 +122,7 @@ def measure(case: Case) -> dict[str, Any]:
     if case.execution == "graphed":
         steps = [graphed(step) for step in steps]
     # Bursts let the host run ahead of the GPU, as it does in a training loop.
-    burst, deadline = 4, time.perf_counter() + (1.5 if case.execution == "eager" else 0.3)
+    burst, deadline = 4, time.perf_counter() + (0.3 if case.execution == "graphed" else 1.5)
     while len(times[0]) < 3 or time.perf_counter() < deadline:
         for side, step in enumerate(steps):  # in turns, so that drift hits both alike
             torch.cuda.reset_peak_memory_stats()

@@ -6,7 +6,7 @@ import torch
 import tritonops as T
 from tests.harness import ON_GPU, assert_near, launched, randn
 from tritonops.bench.workloads import run
-from tritonops.runtime import dispatch, signatures
+from tritonops.runtime import signatures
 
 CALLS = [
     lambda x: T.pool(x, "max", (3, 2), 2, ((3, 0), 1), dilation=(1, 2), convention="full"),
@@ -35,7 +35,7 @@ def test_plain_torch_agrees(function, monkeypatch):
     assert launched
     launched.clear()
     if not ON_GPU:
-        monkeypatch.setattr(dispatch, "_INTERPRETED", False)
+        monkeypatch.setattr(signatures, "INTERPRETED", False)
         signatures.cache.clear()
     for result, expected in zip(run(function, [x.detach().cpu().requires_grad_()], grad.cpu()), ours, strict=True):
         assert_near(result, expected)

@@ -1,5 +1,6 @@
 """How the sampler's threads lie over pixels and channels."""
 
+import itertools
 import math
 from typing import Any
 
@@ -11,7 +12,7 @@ from tritonops.runtime.plan import Plan, config
 
 # A lane owns ROWS pixels down a column, and takes CHANNELS at a time. With MERGE, taps that meet
 # are added up before the atomics.
-_LANE_TILES = [(1, 1, 4), (1, 4, 4), (2, 1, 4), (2, 2, 4), (2, 4, 4), (4, 1, 4), (4, 2, 4), (4, 4, 2), (8, 2, 4)]
+_LANE_TILES = [*itertools.product((1, 2), (1, 2, 4), [4]), (4, 1, 4), (4, 2, 4), (4, 4, 2), (8, 2, 4)]
 CONFIGS = [
     config(warps, CHANNELS=channels, ROWS=rows, MERGE=merge)
     for channels, rows, warps in _LANE_TILES
