@@ -18,7 +18,7 @@ from tritonops.runtime.buffers import VECTOR_BYTES
 from tritonops.runtime.launch import Divisor, Multiple, strides_for
 from tritonops.runtime.plan import Plan, config
 
-_TILES = [(1, 1), (2, 1), (4, 1), (7, 1), (1, 2), (2, 2), (4, 2), (1, 4), (4, 4), (1, 8)]
+_TILES = [(1, 1), (2, 1), (4, 1), (7, 1), (1, 2), (2, 2), (4, 2), (1, 4), (2, 4), (4, 4), (1, 8)]
 # ROWS and COLS: windows per lane along the last two pooled axes (COLS in whole vectors if planar).
 # BYTES: the widest access. TRANSPOSE: unaligned rows are stored through a shuffle.
 CONFIGS = [
