@@ -30,7 +30,7 @@ def _forward(module: nn.Module, run: Callable[..., Any], earlier: Any, /, *args:
     """`earlier` is a `forward` that was already set on the instance, or None."""
     if earlier is not None:
         return run(earlier, *args, **kwargs)
-    if not is_dynamo_compiling():  # short cuts, each worth a percent of a step at batch 1
+    if not is_dynamo_compiling():  # short cuts: at batch 1 a step waits on the host
         if not kwargs and (pool := _POOLS.get(type(module))):
             if warm := recall(pool[0], tuple(map(vars(module).get, pool[1])), args):
                 return warm(*args)[0]

@@ -2,7 +2,7 @@
 
 A TorchFunctionMode would add microseconds to every other op, so in eager mode we swap the
 functions themselves, for just as long as some thread is inside. Other threads pass straight
-through. Under Dynamo a mode costs nothing at run time, and there we use one.
+through. Under Dynamo a mode costs only its guards at run time, and there we use one.
 """
 
 import functools

@@ -68,19 +68,12 @@ def pooling_task(attrs: Windows, kind: str, source: Buffer, target: Buffer, *bes
     divisor = math.prod(length if rule == WHOLE else 1 if varies else rule.kernel for rule, length, _ in axes)
     scale = attrs.scale / (divisor if attrs.mean else 1)
     rules = [rule if varies else dataclasses.replace(rule, counted=(0, 0)) for rule, *_ in axes]
-    kept = [
-        SAME if rule == Rule("window") and axis[1] == axis[2] else rule for rule, axis in zip(rules, axes, strict=True)
-    ]
-    if set(kept) == {SAME}:
-        kept[-1] = rules[-1]
+    untouched = [rule == Rule("window") and axis[1] == axis[2] for rule, axis in zip(rules, axes, strict=True)]
+    untouched[-1] &= not all(untouched)  # a copy still needs an axis to work on
+    rules = [SAME if same else rule for rule, same in zip(rules, untouched, strict=True)]
     p, last = attrs.p or None, attrs.channels_last
     reduction = COPY if kind == "sum" and _is_copy(attrs) else Reduction(kind, varies, p, p, attrs.norm)
-    source, target, rules = (
-        source.in_memory_order(last),
-        target.in_memory_order(last),
-        per_axis(kept, SAME, len(source.shape), last),
-    )
-    besides = [buffer and buffer.in_memory_order(last) for buffer in (*beside, None, None)]
-    return Task(
-        rules, source, target, reduction, attrs.transposed, besides[0], besides[1], None if scale == 1 else scale
-    )
+    rules = per_axis(rules, SAME, len(source.shape), last)
+    task = Task(rules, source.in_memory_order(last), target.in_memory_order(last), reduction, attrs.transposed)
+    read, written = (buffer and buffer.in_memory_order(last) for buffer in (*beside, None, None)[:2])
+    return task._replace(beside_source=read, beside_target=written, scale=None if scale == 1 else scale)

@@ -37,9 +37,8 @@ def _add_in_chunks(plan: Plan, task: Task, chunk: int) -> None:
     chunks = [Rule("window", chunk, chunk) if rule == WHOLE else rule for rule in task.rules]
     first, rest = dataclasses.replace(reduction, root=None), dataclasses.replace(reduction, power=None)
     add_reduce(plan, task._replace(rules=chunks, target=partial, beside_target=codes, reduction=first, scale=None))
-    add_reduce(
-        plan, task._replace(source=partial, beside_source=codes, reduction=rest, radix=(task.radix or 1) * chunk)
-    )
+    radix = (task.radix or 1) * chunk
+    add_reduce(plan, task._replace(source=partial, beside_source=codes, reduction=rest, radix=radix))
 
 
 def add_reduce(plan: Plan, task: Task) -> None:
@@ -80,14 +79,9 @@ def add_reduce(plan: Plan, task: Task) -> None:
     choice = plan.choose("reduce", shape_class, CONFIGS, default, fits)
     unroll = 4 if adaptive or size_class + few >= 2 or choice.kwargs["TAPS"] == 1 else 1
     spec = ReduceSpec(block_of(choice), choice.kwargs["TAPS"], vector, unroll, axis, rule, reduction, task.fill)
-    radix = task.beside_source and task.radix
-    window = (
-        Multiple(length, width if innermost else 1),
-        Divisor(bins) if adaptive else None,
-        ceil_div(longest, spec.taps),
-    )
+    radix, rounds = task.beside_source and task.radix, ceil_div(longest, spec.taps)
+    window = Multiple(length, width if innermost else 1), Divisor(bins) if adaptive else None, rounds
     arguments = (lanes, extents_of(counts), strides_for(source, width), *window, radix, task.scale)
     reach = (length + 1) * (bins + 1) if adaptive else longest * (task.radix or 1)
-    plan.launch(
-        reduce_kernel, ceil_div(lanes, spec.block), choice.num_warps, task.buffers, arguments, spec, reach=reach
-    )
+    programs = ceil_div(lanes, spec.block)
+    plan.launch(reduce_kernel, programs, choice.num_warps, task.buffers, arguments, spec, reach=reach)
