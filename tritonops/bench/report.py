@@ -66,7 +66,7 @@ def summary_text(table: pd.DataFrame) -> str:
 
 def _save(figure: Any, folder: Path, name: str, title: str) -> None:
     figure.suptitle(title, fontsize=10)
-    figure.tight_layout()
+    figure.set_layout_engine("constrained")
     figure.savefig(folder / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}.png", dpi=80)
     plt.close(figure)
 
@@ -110,7 +110,7 @@ def _plot_summary(table: pd.DataFrame, folder: Path, suite: str) -> None:
         axes.margins(y=0.12)
         for bars in axes.containers:
             axes.bar_label(bars, fmt="%.2f", fontsize=8)
-    panels[1].legend(loc="upper left")
+    panels[1].legend(loc="upper left", bbox_to_anchor=(1, 1))
     _save(figure, folder, f"{suite} summary", f"tritonops on {table['measured_on'].iloc[0]}")
 
 
@@ -146,5 +146,5 @@ def plot_landscape(trials: pd.DataFrame, folder: Path, measured_on: str) -> None
             axes.scatter(slowdown[shown].clip(upper=3), position[shown], marker=marker, color=colour, label=label)
         axes.set_yticks(range(len(names)), names, fontsize=7)
         axes.set(xlabel="time over the best config (cut off at 3)", ylim=(-1, len(names)))
-        axes.legend()
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
         _save(figure, folder, f"landscape {kernel}", f"{kernel} configs\n{measured_on}")
