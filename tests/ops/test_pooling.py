@@ -154,7 +154,9 @@ def test_channels_last_is_kept_both_ways(shape):
 def test_a_global_maximum_without_winners(special, layout):
     x = randn(2, 8, 9, 11, dtype=torch.float16, layout=layout)
     if special is not None:
-        x[1, 3] = -math.inf if special == -math.inf else -x[1, 3].abs()
-        x[1, 3, 2, 5], x[1, 3, 7, 1] = special, -special if special == 0 else special
+        x[1] = -math.inf if special == -math.inf else -x[1].abs()
+        for plane in x[1]:
+            first, second = (divmod(place, 11) for place in torch.randperm(99)[:2].tolist())
+            plane[first], plane[second] = special, -special if special == 0 else special
     assert_same_bits(T.adaptive_max_pool2d(x, 1), F.adaptive_max_pool2d(exact(x), 1))
     assert launched == ["reduce_kernel"]
