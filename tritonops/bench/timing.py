@@ -36,7 +36,7 @@ class Timer:
             finally:
                 graph.capture_end()
             events = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-            # The driver scrubs freed memory in the background, which slows the first replays by up to 15%.
+            # Without this, a timer's first graph now and then comes out 15% slow.
             warm = time.perf_counter() + (WARM_UP if self._graph is None else 0)
             while time.perf_counter() < warm:
                 graph.replay()

@@ -15,7 +15,7 @@ from torch.nn.functional import max_pool2d, pad
 from tritonops.ops.arguments import integers
 from tritonops.ops.geometry import keeps_channels_last, pool_windows
 from tritonops.plans.pooling import Windows
-from tritonops.runtime.buffers import compute_dtype
+from tritonops.runtime.buffers import HALVES, compute_dtype
 
 
 def _laid_out_as(input: Tensor, result: Tensor, rank: int) -> Tensor:
@@ -80,7 +80,7 @@ def affine_grid(theta: Tensor, size: Any, align_corners: bool) -> Tensor:
 
 
 def grid_sample(input: Tensor, grid: Tensor, mode: str, padding_mode: str, align_corners: bool) -> Tensor:
-    if input.dtype in (torch.float16, torch.bfloat16) and grid.dtype == torch.float32:  # torch refuses the mix
+    if input.dtype in HALVES and grid.dtype == torch.float32:  # torch refuses the mix
         return torch_grid_sample(input.float(), grid, mode, padding_mode, align_corners).to(input.dtype)
     return torch_grid_sample(input, grid, mode, padding_mode, align_corners)
 

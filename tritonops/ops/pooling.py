@@ -91,16 +91,19 @@ def _pool(input: Tensor, kind: str, *arguments: Any) -> Call:
     return summed(input, windows._replace(mean=kind == "avg", count_padding=bool(count_include_pad)))
 
 
-def _for_rank(name: str, rank: int, check: Callable[..., Call]) -> Operator:
-    return Operator(
-        name, lambda *arguments: check(rank, *arguments), getattr(F, name), "fp32" if "lp" in name else None
-    )
+def _per_rank(stem: str, check: Callable[..., Call], autocast: str | None = None) -> dict[str, Operator]:
+    def operator(name: str, rank: int) -> Operator:
+        return Operator(name, lambda *arguments: check(rank, *arguments), getattr(F, name), autocast)
+
+    return {f"{stem}{rank}d": operator(f"{stem}{rank}d", rank) for rank in (1, 2, 3)}
 
 
 TORCH_POOLS = {
-    (name := f"{check.__name__[1:]}{rank}d"): _for_rank(name, rank, check)
-    for check in (_max_pool, _avg_pool, _lp_pool, _adaptive_avg_pool, _adaptive_max_pool)
-    for rank in (1, 2, 3)
+    **_per_rank("max_pool", _max_pool),
+    **_per_rank("avg_pool", _avg_pool),
+    **_per_rank("lp_pool", _lp_pool, "fp32"),
+    **_per_rank("adaptive_avg_pool", _adaptive_avg_pool),
+    **_per_rank("adaptive_max_pool", _adaptive_max_pool),
 }
 POOL = Operator("pool", _pool, plain.pool)
 POOL_LP = Operator("pool", _pool, plain.pool, "fp32")

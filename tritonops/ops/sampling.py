@@ -20,7 +20,7 @@ from tritonops.ops.arguments import (
     one_of,
 )
 from tritonops.ops.sampler import Affine, Sampling, affine_grid, sample, widening_sample
-from tritonops.runtime.buffers import is_channels_last
+from tritonops.runtime.buffers import HALVES, is_channels_last
 from tritonops.runtime.dispatch import Call, Operator, autocasts, is_ours, perform
 
 
@@ -40,7 +40,7 @@ def _sampling(
     if where.device != input.device:
         raise ArgumentError(f"{source} must be on the input's device {input.device}, got {where.device}")
     check_dtype("input", input)
-    is_half = input.dtype in (torch.float16, torch.bfloat16)
+    is_half = input.dtype in HALVES
     if where.dtype != input.dtype and not (is_half and where.dtype == torch.float32) and is_ours(input):
         raise UnsupportedError(
             f"{source} must have the dtype {input.dtype}{' or torch.float32' if is_half else ''}, got {where.dtype}"

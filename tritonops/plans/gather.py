@@ -43,7 +43,7 @@ def add_gather(
     row_vector = math.gcd(full, target.shape[-1])
     is_adaptive = Rule("adaptive") in rules  # its rows change with every shape, so it gets fewer kernels
     if rules[-1] == SAME:
-        in_rows = row_vector == full or row_vector >= max(full // 2 * is_adaptive, 2)
+        in_rows = row_vector > 1 and (not is_adaptive or 2 * row_vector >= full)
     else:
         in_rows = row_vector == full and not is_adaptive
     widest = row_vector if in_rows else full
@@ -51,7 +51,7 @@ def add_gather(
 
     name = f"{task.reduction.kind}{'' if counts is None else '.T'} {'x'.join(map(_rule_name, rules))}"
     access = "vectors" if contiguous else "rows" if in_rows else "flat"
-    # A program has to move 4 KB, or the GPU cannot start programs as fast as they end.
+    # 4 KB per program: with much less, the GPU cannot start programs as fast as they end.
     size = max(4, widest * itemsize)
     default = config(8, BYTES=16, VECTORS=1) if size == 16 else config(BYTES=size, VECTORS=32 // size)
     if Rule("bins") in rules:  # narrow stores keep neighbouring lanes' loads close
