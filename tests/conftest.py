@@ -13,7 +13,7 @@ os.environ["TRITONOPS_HOME"] = _home.name
 torch.set_num_threads(1)
 
 from tests import harness  # noqa: E402
-from tritonops.runtime.signatures import forget_tuning  # noqa: E402
+from tritonops.runtime.signatures import cache, forget_tuning  # noqa: E402
 
 harness.install()
 
@@ -29,6 +29,14 @@ def deterministic():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def own_plans():
+    """For a test that changes how plans are made: it takes none from other tests, and leaves none."""
+    cache.clear()
+    yield
+    cache.clear()
 
 
 def pytest_runtest_setup(item):

@@ -7,24 +7,22 @@ import torch
 import torch.nn.functional as F
 
 import tritonops as T
-from tests.harness import assert_near, exact, randn
+from tests.harness import assert_near, exact, launched, randn
 from tritonops.bench.workloads import run
 from tritonops.cudnn_bridge.calls import LrnCall
 from tritonops.ops.lrn import Norm, cudnn_lrn, cudnn_lrn_backward
 from tritonops.plans import lrn
-from tritonops.runtime import signatures, tables
+from tritonops.runtime import tables
 from tritonops.runtime.plan import Plan, config
 
 
 @pytest.mark.parametrize(
     ("place", "outlier"), [("input", 1e4), ("input", math.nan), ("gradient", 1e6), ("gradient", math.inf)]
 )
-def test_only_tiles_with_an_outlier_are_recomputed(place, outlier, monkeypatch, request):
+def test_only_tiles_with_an_outlier_are_recomputed(place, outlier, monkeypatch, own_plans):
     monkeypatch.setattr(LrnCall, "bind", lambda *_: lambda *_: None)  # results stay NaN-filled
     monkeypatch.setattr(lrn, "_OVERLAP_FROM", 0)
     monkeypatch.setattr(Plan, "choose", lambda *_: config(PROGRAMS=2))  # each takes several tiles
-    signatures.cache.clear()
-    request.addfinalizer(signatures.cache.clear)
     x, grad, attrs = randn(2, 40, 515), randn(2, 40, 515), Norm(5, 1e-4, 0.75, 1.0, False)
     (x if place == "input" else grad)[1, 3, 514] = outlier
     y, peaks = cudnn_lrn(attrs, x)
@@ -39,11 +37,9 @@ def test_only_tiles_with_an_outlier_are_recomputed(place, outlier, monkeypatch, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("captured", [False, True])
 @pytest.mark.parametrize("scan", lrn.SCAN_CONFIGS, ids=lambda scan: str(scan.kwargs["PROGRAMS"]))
-def test_a_scan_beside_cudnn_keeps_to_the_streams_order(scan, captured, monkeypatch, request):
+def test_a_scan_beside_cudnn_keeps_to_the_streams_order(scan, captured, monkeypatch, own_plans):
     table = {("lrn_scan", f"{way} bytes=4"): tables.entry_of(scan) for way in ("forward", "backward")}
     monkeypatch.setattr(tables, "tuned_for", lambda _: table)
-    signatures.cache.clear()
-    request.addfinalizer(signatures.cache.clear)
     x, grad, graph = randn(4, 32, 40_001).requires_grad_(), randn(4, 32, 40_001), torch.cuda.CUDAGraph()
     assert x.numel() >= lrn._OVERLAP_FROM
     torch.cuda.synchronize()
@@ -51,6 +47,7 @@ def test_a_scan_beside_cudnn_keeps_to_the_streams_order(scan, captured, monkeypa
         torch.cuda._sleep(20_000_000)  # a scan that did not wait would miss the outliers
         x.detach()[3, 2, -1].fill_(1e6), grad[3, 2, -1000].fill_(math.inf)
         results = run(lambda x: T.local_response_norm(x, 5), [x], grad)
+    assert launched == ["lrn_scan_kernel", "LrnCall", "lrn_repair_kernel"] * 2
     if captured:
         graph.replay()
     torch.cuda.synchronize()

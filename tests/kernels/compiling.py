@@ -6,13 +6,14 @@ import re
 
 import torch
 
+from tritonops import affine_grid
 from tritonops.bench.sweep import record_row
 from tritonops.bench.workloads import Row
 from tritonops.cudnn_bridge import support
 from tritonops.ops import sampling
 from tritonops.runtime import dispatch
 from tritonops.runtime.buffers import buffers_of
-from tritonops.runtime.launch import Launch
+from tritonops.runtime.recording import Recorder
 
 
 def claim_meta_tensors():
@@ -24,8 +25,20 @@ def claim_meta_tensors():
 def launches(op, shape, arguments, variant, mode="train"):
     workload = {"op": op, "shape": shape, "args": arguments, "grid": {"kind": "random", "size": shape[2:]}}
     calls = record_row(Row("", workload, variant, mode), "meta", dry=True)
-    steps = [step for call in calls for step in call.op.plan(call.attrs, buffers_of(call.tensors), {}).steps]
-    return {step.source: step for step in steps if isinstance(step, Launch)}
+    return launches_of(calls)
+
+
+def launches_of(calls):
+    plans = [call.op.plan(call.attrs, buffers_of(call.tensors), {}) for call in calls]
+    return {launch.source: launch for plan in plans for launch in plan.launches}
+
+
+def affine_grid_launches():
+    """A workload cannot name this op."""
+    theta = torch.empty(2, 2, 3, device="meta", requires_grad=True)
+    with Recorder(dry=True) as recorder:
+        affine_grid(theta, (2, 1, 24, 32), False).sum().backward()
+    return launches_of(recorder.calls)
 
 
 def assert_takes_our_parameters(ptx, launch):
@@ -53,20 +66,21 @@ CALLS = {
 
 def compile_all(capability, variants):
     claim_meta_tensors()
-    names = set()
+    names, found = set(), affine_grid_launches()
     for op, arguments in CALLS.items():
         for variant in variants:
             torch.use_deterministic_algorithms(op == "spatial_transformer")
-            for source, launch in launches(op, [2, 16, 24, 32], arguments, variant).items():
-                kernel = source.compile(capability)
-                ptx, needs = kernel.asm["ptx"], kernel.metadata
-                assert_takes_our_parameters(ptx, launch)
-                first_access = re.search(r"griddepcontrol\.wait|\.global\.", ptx.split(".entry")[1])[0]
-                assert (first_access == "griddepcontrol.wait") == (capability >= 90)
-                assert needs.global_scratch_size == needs.profile_scratch_size == 0
-                assert f"sm_{capability}" in ptx
-                assert ("atom." in ptx or "red.global" in ptx) == (source.name == "sample_backward_kernel")
-                names.add(source.name)
+            found |= launches(op, [2, 16, 24, 32], arguments, variant)
+    for source, launch in found.items():
+        kernel = source.compile(capability)
+        ptx, needs = kernel.asm["ptx"], kernel.metadata
+        assert_takes_our_parameters(ptx, launch)
+        first_access = re.search(r"griddepcontrol\.wait|\.global\.", ptx.split(".entry")[1])[0]
+        assert (first_access == "griddepcontrol.wait") == (capability >= 90)
+        assert needs.global_scratch_size == needs.profile_scratch_size == 0
+        assert f"sm_{capability}" in ptx
+        assert ("atom." in ptx or "red.global" in ptx) == (source.name == "sample_backward_kernel")
+        names.add(source.name)
     print(*sorted(names))
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.harness import python
 
-KERNELS = "gather lrn lrn_repair lrn_scan reduce restage sample sample_backward stencil winners"
+KERNELS = "affine_grid gather lrn lrn_repair lrn_scan reduce restage sample sample_backward stencil winners"
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from tritonops.bench import peers
 from tritonops.bench.sweep import record_row
 from tritonops.bench.workloads import Row, run
 from tritonops.plans import gather, lrn, reduce, sampler_tiles, stencil
-from tritonops.runtime import signatures, tables
+from tritonops.runtime import tables
 from tritonops.runtime.buffers import buffers_of
 
 OVERLAP = {"kernel_size": 3, "stride": 2, "padding": 1}
@@ -52,11 +52,9 @@ def suited(kernel, config):
     [(kernel, config) for kernel, (module, _) in CALLS.items() for config in module.CONFIGS],
     ids=lambda value: value if isinstance(value, str) else "-".join(map(str, tables.entry_of(value).values())),
 )
-def test_config(kernel, config, monkeypatch, request):
+def test_config(kernel, config, monkeypatch, own_plans):
     row, table = suited(kernel, config)
     monkeypatch.setattr(tables, "tuned_for", lambda _: table)
-    signatures.cache.clear()
-    request.addfinalizer(signatures.cache.clear)
     inputs = row.inputs(DEVICE)
     if kernel == "sampler":  # a smooth flow, well clear of whole pixels
         inputs[1] = (torch.rand_like(inputs[1]) * 0.4 + 0.3 + (torch.rand_like(inputs[1]) < 0.1)).requires_grad_()

@@ -31,6 +31,7 @@ def test_a_like_shape_is_told_apart(twist):
         y = T.avg_pool2d(tensor, 2)
         assert_near(y, F.avg_pool2d(exact(tensor), 2))
         assert y.requires_grad == tensor.requires_grad
+    assert launched == ["stencil_kernel"] * 4
 
 
 def test_grad_mode_and_dispatch_modes_are_told_apart():
@@ -48,6 +49,7 @@ def test_more_shapes_than_are_recalled():
     for width in [*range(1, 2 * signatures.RECENT)] * 2:
         x = randn(width)
         assert_same_bits(T.pad(x, (1, 0)), F.pad(x, (1, 0)))
+    assert launched == ["gather_kernel"] * 2 * (2 * signatures.RECENT - 1)
 
 
 def test_a_graphs_call_without_grad():
@@ -59,14 +61,13 @@ def test_a_graphs_call_without_grad():
 
 
 @pytest.mark.gpu
-def test_fresh_threads_share_one_plan(monkeypatch, request):
+def test_fresh_threads_share_one_plan(monkeypatch, own_plans):
     monkeypatch.setattr("tritonops.runtime.op.allocator", plan.allocator)  # so that ours is a thread's first CUDA call
-    signatures.cache.clear()
-    request.addfinalizer(signatures.cache.clear)
     inputs = [randn(3, 8) for _ in range(8)]
     T.upscale(inputs[0])
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda x: [T.upscale(x) for _ in range(500)], inputs))
+    assert len(launched) == 1 + 8 * 500
     for x, repeats in zip(inputs, results, strict=True):
         assert (torch.stack(repeats)[:, ::2, ::2] == x).all()
 
@@ -74,11 +75,9 @@ def test_fresh_threads_share_one_plan(monkeypatch, request):
 @pytest.mark.gpu
 @pytest.mark.parametrize("captured", [False, True])
 @pytest.mark.parametrize("side", [8, 2048])
-def test_overlapped_launches_wait_for_their_inputs(side, captured, monkeypatch, request):
+def test_overlapped_launches_wait_for_their_inputs(side, captured, monkeypatch, own_plans):
     """A chain that reuses its memory, behind a copy, a fill and another stream."""
     monkeypatch.setattr("tritonops.runtime.op.allocator", plan.allocator)
-    signatures.cache.clear()
-    request.addfinalizer(signatures.cache.clear)
 
     def chain(ops, x):
         shift, other = functools.partial(ops.pad, pad=(-1, 1, -1, 1), mode="replicate"), torch.cuda.Stream()
@@ -97,6 +96,7 @@ def test_overlapped_launches_wait_for_their_inputs(side, captured, monkeypatch, 
     x, graph = randn(2, 2, side, side), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph) if captured else torch.no_grad():
         result = chain(T, x)
+    assert len(launched) == 12
     for _ in range(5):
         x.normal_()
         result = (graph.replay(), result)[1] if captured else chain(T, x)
