@@ -212,6 +212,17 @@ def test_small_compiled_calls_are_left_to_inductor(twins):
     assert not launched
 
 
+def test_a_call_that_fuses_at_any_size_compiles_once(monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setattr(inductor, "SMALL", 200)
+    graphs, model = [], T.accelerate(Lambda(lambda x: F.interpolate(F.max_pool2d(x, 2), scale_factor=2)))
+    compiled = torch.compile(model, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for side in (4, 40):
+        x = randn(2, 3, side, side + 2)
+        assert torch.equal(compiled(x), model.function(x))
+    assert len(graphs) == 1
+
+
 def test_a_graph_break_and_a_compiled_part(twins, monkeypatch):
     def broken(x):
         x = F.max_pool2d(x, 3, 1)

@@ -71,6 +71,8 @@ def compile_all(capability, variants):
         for variant in variants:
             torch.use_deterministic_algorithms(op == "spatial_transformer")
             found |= launches(op, [2, 16, 24, 32], arguments, variant)
+    for shape, size, variant in (([2, 8, 23, 17], 7, "bf16-nhwc"), ([2, 3, 41, 31], 1, "fp16-nchw")):
+        found |= launches("adaptive_max_pool2d", shape, {"output_size": size}, variant, "infer")
     for source, launch in found.items():
         kernel = source.compile(capability)
         ptx, needs = kernel.asm["ptx"], kernel.metadata

@@ -25,7 +25,7 @@ CALLS = {
     ]),
     "reduce": (reduce, [
         ("adaptive_max_pool2d", [2, 3, 11, 13], {"output_size": 1}, "fp32-nchw"),
-        ("adaptive_max_pool2d", [1, 3, 40, 32], {"output_size": 1}, "fp32-nchw"),
+        ("adaptive_max_pool2d", [1, 3, 41, 31], {"output_size": 1}, "fp32-nchw"),
     ]),
     "gather": (gather, [("pad", [2, 3, 9, 10], {"pad": [1, 2, 1, 0], "mode": "reflect"}, "fp32-nchw")]),
     "lrn": (lrn, [("local_response_norm", [2, 40, 2, 3], {"size": 3, "alpha": 1.0}, "fp32-nhwc")]),

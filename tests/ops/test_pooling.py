@@ -159,4 +159,34 @@ def test_a_global_maximum_without_winners(special, layout):
             first, second = (divmod(place, 11) for place in torch.randperm(99)[:2].tolist())
             plane[first], plane[second] = special, -special if special == 0 else special
     assert_same_bits(T.adaptive_max_pool2d(x, 1), F.adaptive_max_pool2d(exact(x), 1))
+    assert set(launched) == {"reduce_kernel"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("length", "bins"), [(257, 1), (515, 1), (2051, 1), (1501, 2)])
+def test_rows_that_start_between_vectors(length, bins, dtype):
+    x = randn(3, 8, length, dtype=dtype).round().clamp(max=1)  # ties, all along
+    for row in range(8):  # a winner in each place of the head, and of the tail
+        x[0, row, row], x[1, row, -1 - row] = 2, 2
+    x[2, 0], x[2, 1, :-1], x[2, 2, [0, -1]], x[2, 3, [1, 99]] = -INF, -INF, NAN, NAN
+    compare(lambda x: T.adaptive_max_pool1d(x, bins), lambda x: F.adaptive_max_pool1d(x, bins), x, bit_exact=True)
+    compare(lambda x: T.adaptive_avg_pool1d(x, bins), lambda x: F.adaptive_avg_pool1d(x, bins), x[:2])
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_a_sliced_global_pool_takes_one_launch(last):
+    x = randn(2, 4, 5, 6, 7, layout="channels_last" if last else "planar").round()[:, :, 1:4, 1:5, 2:5]
+    assert_same_bits(T.adaptive_max_pool3d(x, 1), F.adaptive_max_pool3d(exact(x), 1))
     assert launched == ["reduce_kernel"]
+    compare(lambda x: T.adaptive_max_pool3d(x, 1), lambda x: F.adaptive_max_pool3d(x, 1), x, bit_exact=True)
+
+
+@pytest.mark.parametrize("layout", ["planar", "channels_last"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_small_adaptive_maxima_without_winners(dtype, layout):
+    values = tensor([-INF, -2, -1, -0.0, 0.0, NAN], dtype)
+    picks = torch.multinomial(torch.tensor([30.0, 30, 30, 4, 4, 1]), 2 * 8 * 23 * 17, True).view(2, 8, 23, 17)
+    x = laid_out(values[picks.to(DEVICE)], layout)
+    for size in (7, 4):  # unrolled, and in a loop
+        assert_same_bits(T.adaptive_max_pool2d(x, size), F.adaptive_max_pool2d(exact(x), size))
+    assert launched == ["gather_kernel"] * 2

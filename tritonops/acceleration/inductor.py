@@ -10,24 +10,13 @@ import torch
 from torch import Tensor
 
 from tritonops.plans.pooling import Windows
+from tritonops.runtime.signatures import surely
 
 SMALL = 1 << 23  # elements; below this the call's host time outweighs the kernel's gain
+_TOO_SMALL = "too small to pay for a fusion barrier"
 
 
-def why_inductor(name: str, tensors: tuple[Tensor, ...], attrs: Any = None) -> str | None:
-    """Without `attrs` it judges by the input alone, which spares Dynamo our checks and their guards."""
-    x, trains = tensors[0], torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if name in ("pad", "affine_grid"):
-        return "it fuses into its neighbours"
-    if name in ("interpolate", "grid_sample"):
-        if attrs is None:
-            return None
-        elements = math.prod(x.shape[:2]) * math.prod(attrs.size)
-        elements = elements if name == "grid_sample" else max(elements, x.numel())
-    else:
-        elements = x.numel()
-    if elements < SMALL:
-        return "too small to pay for a fusion barrier"
+def _why_it_fuses(name: str, trains: bool, attrs: Any) -> str | None:
     if not isinstance(attrs, Windows):
         return "a nearest forward fuses" if name == "interpolate" and not trains else None
     keeps_winners = trains and "max" in name
@@ -36,3 +25,17 @@ def why_inductor(name: str, tensors: tuple[Tensor, ...], attrs: Any = None) -> s
     if all(kernel <= stride for kernel, stride in zip(attrs.kernel, attrs.stride, strict=True)):
         return "disjoint windows fuse"
     return "a small window fuses" if math.prod(attrs.kernel) <= 9 and not keeps_winners else None
+
+
+def why_inductor(name: str, tensors: tuple[Tensor, ...], attrs: Any = None) -> str | None:
+    """Without `attrs` it judges by the input alone, which spares Dynamo our checks and their guards."""
+    x, resizes = tensors[0], name in ("interpolate", "grid_sample")
+    if name in ("pad", "affine_grid"):
+        return "it fuses into its neighbours"
+    if attrs is None:
+        return _TOO_SMALL if not resizes and surely(x.numel() < SMALL) else None
+    # Size comes last: a symbolic one gets a guard, and crossing the bound then compiles the model again.
+    if fuses := _why_it_fuses(name, torch.is_grad_enabled() and any(t.requires_grad for t in tensors), attrs):
+        return fuses
+    elements = math.prod(x.shape[:2]) * math.prod(attrs.size) if resizes else 0
+    return _TOO_SMALL if elements < SMALL and (name == "grid_sample" or x.numel() < SMALL) else None

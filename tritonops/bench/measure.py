@@ -89,7 +89,8 @@ def _check(label: str, row: Row, results: Sequence[Tensor], expected: Sequence[T
 def _prepare(number: int, row: Row, providers: Sequence[str]) -> None:
     inputs = row.inputs("cuda")
     grad = _gradient(row, inputs)
-    expected = run_exactly(peers.eager(row), [tensor[-1:] for tensor in inputs], None if grad is None else grad[-1:])
+    reference = peers.reference(row, inputs[0].device)
+    expected = run_exactly(reference, [tensor[-1:] for tensor in inputs], None if grad is None else grad[-1:])
     for provider in providers:
         if (function := PROVIDERS[provider](row)) is not None:
             with _settings(provider):

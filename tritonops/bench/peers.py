@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +29,16 @@ def eager(row: Row) -> Callable[..., Any]:
         options: dict[str, Any] = {"mode": "bilinear", "padding_mode": "zeros", "align_corners": False} | row.arguments
         return lambda x, grid: plain.grid_sample(x, grid, **options)
     return call_behind(*row.on_meta()).compose  # type: ignore[return-value]
+
+
+def reference(row: Row, device: torch.device) -> Callable[..., Any]:
+    """`eager`, for float64 on the CPU. There torch has another rule for nearest scaling, so the map is the GPU's."""
+    if row.op != "interpolate" or not row.arguments.get("mode", "nearest").startswith("nearest"):
+        return eager(row)
+    size = row.workload["shape"][2:]
+    places = torch.arange(math.prod(size), dtype=torch.float64, device=device).view(1, 1, *size)
+    sources = eager(row)(places)[0, 0].long().cpu()
+    return lambda x: x.flatten(2)[:, :, sources]
 
 
 def compiled(row: Row) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels.arithmetic import Reduction, beats, narrow, split_code, widen
-from tritonops.kernels.hopper import await_inputs
+from tritonops.kernels.hopper import await_inputs, beats_in_pairs, has_hopper, where_in_pairs
 from tritonops.kernels.indexing import Rule, divide, mean_weight, program_lanes, unravel, window_of
 
 
@@ -27,6 +27,12 @@ class GatherSpec:
     reduction: Reduction
     search_steps: int
     eviction: str  # of the source from the cache
+    pairs: bool  # a maximum of 16-bit floats with no codes, which sm_90 compares two at a time
+
+
+@triton.jit
+def _unsigned(index: tl.tensor) -> tl.tensor:
+    return index.to(tl.uint64 if index.dtype == tl.int64 else tl.uint32)
 
 
 @triton.jit
@@ -57,8 +63,10 @@ def _only_source(index: tl.tensor, facts: tl.tuple, RULE: tl.constexpr) -> tl.tu
     if RULE.kind == "same":
         source = index
     elif RULE.kind == "repeat":
-        source = index // (RULE.stride * RULE.kernel) * RULE.kernel + index % RULE.kernel
-        exists = source < facts[0]
+        place = _unsigned(index)  # a signed division takes twice the instructions
+        source = (place // (RULE.stride * RULE.kernel) * RULE.kernel + place % RULE.kernel).to(index.dtype)
+        if facts is not None:  # the result runs past the repeats
+            exists = source < facts[0]
     elif RULE.kind == "nearest" or RULE.kind == "nearest-exact":
         source = tl.minimum(_nearest_source(index, facts[1], RULE), facts[0] - 1)
     elif RULE.kind == "nearest.T" or RULE.kind == "nearest-exact.T":  # a downscale reads an element at most once
@@ -68,8 +76,7 @@ def _only_source(index: tl.tensor, facts: tl.tuple, RULE: tl.constexpr) -> tl.tu
     else:
         source = index - facts[1]
         if RULE.kind == "constant":  # unsigned, one comparison tests both ends
-            UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
-            exists = source.to(UNSIGNED) < facts[0].to(UNSIGNED)
+            exists = _unsigned(source) < _unsigned(facts[0])
         elif RULE.kind == "replicate":
             source = tl.minimum(tl.maximum(source, 0), facts[0] - 1)
         elif RULE.kind == "reflect":
@@ -171,7 +178,9 @@ def _with_next(
     held: tl.tuple, new: tl.tuple, exists: tl.tensor, number: tl.tensor, facts: tl.tuple, SPEC: tl.constexpr
 ) -> tl.tuple:
     """(value, code) after source `number` of a range. For a maximum, `facts` ends with the axis's radix."""
-    if SPEC.reduction.kind == "max":
+    if SPEC.pairs and has_hopper():  # a missing source is -inf
+        value, code = where_in_pairs(beats_in_pairs(new[0], held[0]), new[0], held[0]), held[1]
+    elif SPEC.reduction.kind == "max":
         wins = beats(new[0], held[0]) & exists
         value, code = tl.where(wins, new[0], held[0]), tl.where(wins, new[1] + number * facts[4], held[1])
     else:
@@ -191,11 +200,10 @@ def _gather(
     if len(coords) == AXIS:
         offset, code_offset, inside, tap = place
         offset, inside = tl.broadcast(offset, inside)
-        value = tl.load(
-            tensors[0] + offset, inside, tensors[5].to(tensors[0].dtype.element_ty), eviction_policy=SPEC.eviction
-        )
+        fill = float("-inf") if SPEC.pairs else tensors[5].to(tensors[0].dtype.element_ty)
+        value = tl.load(tensors[0] + offset, inside, fill, eviction_policy=SPEC.eviction)
         code = tl.zeros_like(offset) if SPEC.reduction.kind == "max" else tl.zeros([], tl.int32)
-        if SPEC.reduction.kind != "copy":
+        if SPEC.reduction.kind != "copy" and not (SPEC.pairs and has_hopper()):
             value = widen(value)
         if SPEC.reduction.kind == "unpool":
             code_offset, inside = tl.broadcast(code_offset, inside)

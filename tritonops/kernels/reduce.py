@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tritonops.kernels.arithmetic import Reduction, beats, finish_sum, narrow, summand, widen
 from tritonops.kernels.hopper import await_inputs
-from tritonops.kernels.indexing import Rule, mean_weight, program_lanes, unravel, window_of
+from tritonops.kernels.indexing import Rule, mean_weight, offset_of, program_lanes, unravel, window_of
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class ReduceSpec:
     taps: int
     vector: int
     unroll: int  # tiles loaded before the first is used
+    ragged: int  # the width of loads from rows that start anywhere, or 0
     axis: int
     rule: Rule
     reduction: Reduction
@@ -35,27 +36,56 @@ def _winning_tap(best: tl.tensor, tap: tl.tensor, end: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _tap_offset(tap: tl.tensor, window: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
+    offset, start, extents, strides = window[0]
+    return offset + offset_of(unravel(start + tap * SPEC.rule.dilation, extents), strides)
+
+
+@triton.jit
+def _folded(held: tl.tuple, value: tl.tensor, number: tl.tensor, INTO: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
+    """(each thread's "sum", "peak" or "winner", the round that a winner came in), after round `number`."""
+    so_far, rounds = held
+    if INTO == "sum":
+        so_far += summand(value, SPEC.reduction)
+    elif INTO == "peak":
+        so_far = tl.maximum(so_far, widen(value), tl.PropagateNan.ALL)
+    else:
+        wins = beats(widen(value), so_far)
+        so_far, rounds = tl.where(wins, widen(value), so_far), tl.where(wins, number, rounds)
+    return so_far, rounds
+
+
+@triton.jit
 def _fold(source: tl.tensor, window: tl.tuple, INTO: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
-    """Each thread's "sum", "peak" or "winner" of its taps, and the round that a winner came in."""
-    offset, tap_stride, first_taps, end, longest = window
+    """Each thread's "sum", "peak" or "winner" of its taps, and the winner's tap."""
+    _, first, end, longest = window
     SHAPE: tl.constexpr = (SPEC.block, SPEC.taps, SPEC.vector)
-    held = tl.full(SHAPE, 0 if INTO == "sum" else SPEC.fill, widen(tl.zeros([], source.dtype.element_ty)).dtype)
-    rounds, done = tl.zeros(SHAPE, longest.dtype), tl.zeros_like(longest)
+    so_far = tl.full(SHAPE, 0 if INTO == "sum" else SPEC.fill, widen(tl.zeros([], source.dtype.element_ty)).dtype)
+    held, done = (so_far, tl.zeros(SHAPE, longest.dtype)), tl.zeros_like(longest)
+    along, origin = tl.arange(0, SPEC.taps)[None, :, None], first
+    if SPEC.ragged:  # whole vectors, between a head in round -1 and a tail
+        unaligned = _tap_offset(first, window, SPEC)
+        aligned = (unaligned + (SPEC.ragged - 1)) // SPEC.ragged * SPEC.ragged
+        origin += aligned - unaligned
+        count = tl.maximum(end - origin, 0) // SPEC.ragged * SPEC.ragged
+        before, after = along - SPEC.taps, count // SPEC.taps * SPEC.taps + along
+        head = tl.load(source + (aligned + before), (origin + before >= first) & (origin + before < end), SPEC.fill)
+        tail = tl.load(source + (aligned + after), (after >= count) & (origin + after < end), SPEC.fill)
+        held = _folded((so_far, held[1] - 1), head, -1, INTO, SPEC)
     while done < longest:
         values = ()
         for i in tl.static_range(SPEC.unroll):
-            tap = first_taps + (done + i) * SPEC.taps
-            values += (tl.load(source + (offset + tap * tap_stride), tap < end, SPEC.fill),)
-        for i in tl.static_range(SPEC.unroll):
-            if INTO == "sum":
-                held += summand(values[i], SPEC.reduction)
-            elif INTO == "peak":
-                held = tl.maximum(held, widen(values[i]), tl.PropagateNan.ALL)
+            step = along + (done + i) * SPEC.taps
+            if SPEC.ragged:
+                values += (tl.load(source + (aligned + step), step < count, SPEC.fill),)
             else:
-                wins = beats(widen(values[i]), held)
-                held, rounds = tl.where(wins, widen(values[i]), held), tl.where(wins, done + i, rounds)
+                values += (tl.load(source + _tap_offset(first + step, window, SPEC), first + step < end, SPEC.fill),)
+        for i in tl.static_range(SPEC.unroll):
+            held = _folded(held, values[i], done + i, INTO, SPEC)
         done += SPEC.unroll
-    return held, rounds
+    if SPEC.ragged:
+        held = _folded(held, tail, count // SPEC.taps, INTO, SPEC)
+    return held[0], tl.maximum(origin + along + held[1] * SPEC.taps, first)
 
 
 @triton.jit
@@ -67,8 +97,9 @@ def reduce_kernel(
     lanes: tl.tensor,
     extents: tl.tuple,
     strides: tl.tuple,
+    tap_extents: tl.tuple,  # of the axes after SPEC.axis that a "whole" window spans too
     length: tl.tensor,
-    bins: tl.tuple,
+    bins: tl.tuple,  # a divisor if "adaptive"; the length of each piece if "whole"
     longest: tl.tensor,
     radix: tl.tensor,
     scale: tl.tensor,
@@ -80,15 +111,18 @@ def reduce_kernel(
     coords = unravel(lane, extents)
     along = tl.arange(0, SPEC.vector)[None, None, :]
     start, first, end = window_of(coords[SPEC.axis], length, bins, SPEC.rule)
-    offset = start * strides[SPEC.axis]
+    if SPEC.rule.kind == "whole":
+        start = coords[SPEC.axis] * bins
+        end = tl.minimum(length - start, bins)
+    AFTER: tl.constexpr = SPEC.axis + len(tap_extents) + 1
+    offset = tl.zeros_like(lane)
     for axis in tl.static_range(len(coords)):
-        if axis != SPEC.axis:
+        if axis < SPEC.axis or axis >= AFTER:
             if axis == len(coords) - 1:
                 offset += (coords[axis] * SPEC.vector + along) * strides[axis]
             else:
                 offset += coords[axis] * strides[axis]
-    first_taps = first + tl.arange(0, SPEC.taps)[None, :, None]
-    window = (offset, strides[SPEC.axis] * SPEC.rule.dilation, first_taps, end, longest)
+    window = ((offset, start, tap_extents, strides[SPEC.axis : AFTER]), first, end, longest)
 
     place = lane * SPEC.vector + along
     if REDUCTION.kind == "sum":
@@ -107,12 +141,13 @@ def reduce_kernel(
             if not unsettled:
                 tl.store(target + place, narrow(peak, target.dtype.element_ty))
         if unsettled:
-            best, rounds = _fold(source, window, "winner", SPEC)
-            tap = _winning_tap(best, first_taps + rounds * SPEC.taps, end)
+            best, taps = _fold(source, window, "winner", SPEC)
+            tap = _winning_tap(best, taps, end)
+            winner = _tap_offset(tap, window, SPEC)
             # Reading the winner again keeps its sign of zero.
-            tl.store(target + place, tl.load(source + (offset + tap * window[1]), tap < end, SPEC.fill))
+            tl.store(target + place, tl.load(source + winner, tap < end, SPEC.fill))
             if target_codes is not None:
                 code = tl.minimum(tap, tl.maximum(end - 1, 0))
                 if source_codes is not None:
-                    code = code * radix + tl.load(source_codes + (offset + tap * window[1]), tap < end, 0)
+                    code = code * radix + tl.load(source_codes + winner, tap < end, 0)
                 tl.store(target_codes + place, code)

@@ -1,5 +1,6 @@
 """Launches of the gather kernel."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,14 +9,14 @@ from tritonops.kernels.gather import GatherSpec, gather_kernel
 from tritonops.kernels.indexing import Rule
 from tritonops.plans.axes import SAME, ceil_div, extents_of, type_tag
 from tritonops.plans.task import Task
-from tritonops.runtime.buffers import VECTOR_BYTES, Buffer
-from tritonops.runtime.launch import Bits, Divisor, strides_for
+from tritonops.runtime.buffers import HALVES, VECTOR_BYTES, Buffer
+from tritonops.runtime.launch import INTERPRETED, Bits, Divisor, strides_for
 from tritonops.runtime.plan import Plan, config
 
 # BYTES: of one store. VECTORS: stores per thread.
 CONFIGS = [
     config(warps, BYTES=size, VECTORS=vectors)
-    for size, vectors in ((16, 1), (16, 2), (16, 4), (8, 1), (8, 2), (8, 4), (4, 2), (4, 4), (4, 8))
+    for size, vectors in (*itertools.product((16, 8, 4), (1, 2, 4)), (4, 8))
     for warps in (4, 8)
     if warps == 4 or size * vectors <= 16
 ]
@@ -55,7 +56,7 @@ def add_gather(
     size = max(4, widest * itemsize)
     default = config(8, BYTES=16, VECTORS=1) if size == 16 else config(BYTES=size, VECTORS=32 // size)
     if Rule("bins") in rules:  # narrow stores keep neighbouring lanes' loads close
-        default = config(BYTES=8, VECTORS=1)
+        default = config(BYTES=8 if in_rows else max(4, itemsize), VECTORS=1)
     shape_class = f"{name} {type_tag(*task.buffers)} {access}={widest}"
     choice = plan.choose("gather", shape_class, CONFIGS, default, lambda choice: choice.kwargs["BYTES"] >= itemsize)
     vector = max(1, min(widest, choice.kwargs["BYTES"] // itemsize))
@@ -70,7 +71,9 @@ def add_gather(
     # A small source that many programs read should outlast the stream of stores in the cache.
     eviction = "evict_last" if target.numel >= 16 * task.source.numel and not is_adaptive else ""
     sources = on_axes(counts or [1] * len(rules), 1)
-    spec = GatherSpec(block, vector, rows, rules, counts is not None, sources, task.reduction, search_steps, eviction)
+    pairs = task.reduction.kind == "max" and target.dtype in HALVES and not task.beside_target and not INTERPRETED
+    how = task.reduction, search_steps, eviction, pairs and vector > 1
+    spec = GatherSpec(block, vector, rows, rules, counts is not None, sources, *how)
 
     # Without a unit stride Triton keeps a thread's loads with its store, and converts nothing.
     strides = [strides_for(buffer, vector) if contiguous else buffer and buffer.strides for buffer in task.buffers[:2]]

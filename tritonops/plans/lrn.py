@@ -43,7 +43,7 @@ def _spec(
 ) -> LrnSpec:
     (behind, ahead), run, split = reach, choice.kwargs["CHANNELS"], axis == rank - 1
 
-    def patch(channels: Sequence[int]) -> Patch:
+    def patch(channels: Sequence[int], width: int = width) -> Patch:
         step = [run if other == axis else width if other == rank - 1 else 1 for other in range(rank)]
         offsets = [channels if other == axis else [0] for other in range(rank)]
         return make_patch(offsets, step, width, split, [other == axis for other in range(rank)])
@@ -59,7 +59,7 @@ def _spec(
     spread_sums = spread.reduce({j: i for i, j in enumerate(scaled)}, spread_windows)
     x_cells, grad_cells = (tuple(places(part)[j] for j in scaled) for part in (x, grad))
     programs = squares.program(square_sums), spread.program(spread_sums)
-    patches, block = (x, grad, patch(range(run))), 32 * choice.num_warps
+    patches, block = (x, grad, patch(range(run), run if split and width < 4 else width)), 32 * choice.num_warps
     return LrnSpec(block, axis, beta, positive, *patches, tuple(scaled), x_cells, grad_cells, *programs, -scaled[0])
 
 

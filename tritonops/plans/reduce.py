@@ -1,7 +1,7 @@
 """Launches of the reduction kernel: long, adaptive and global windows along one axis."""
 
-import dataclasses
 import math
+from dataclasses import replace
 
 import triton
 
@@ -16,72 +16,89 @@ from tritonops.runtime.plan import Plan, config
 # TAPS: how many taps of a window a program reads at once. HELD: elements per thread.
 CONFIGS = [
     config(warps, TAPS=taps, HELD=held)
-    for taps in (1, 4, 16, 32, 64, 256, 512)
+    for taps in (1, 4, 16, 32, 64, 256, 512, 1024)
     for held, warps in ((4, 4), (8, 4), (16, 4), (4, 8), (8, 8), (8, 16))
+    if 32 * warps * held >= taps
 ]
 
-_LONGEST_SUM = 1 << 17  # past this, one thread's running sum would lose accuracy
+_WAVE = 1 << 18  # threads that a large GPU runs at once
+_MOST_TURNS = 128  # of a thread's loop: past this, its running sum would lose accuracy
 
 
-def _chunk(rows: int, length: int, innermost: bool) -> int:
-    """The pieces to reduce a row in first, or 0. Few rows cannot keep enough loads in flight."""
-    chunk, few_rows = (2048, 4096) if innermost else (256, 16384)
-    return chunk if length >= (4 * chunk if rows < few_rows else _LONGEST_SUM) else 0
+def _pieces(threads: int, turns: int, is_partial: bool) -> int:
+    """How many to reduce a whole axis in first. A second launch costs as much as three turns of the loop."""
+    if threads < _WAVE // 4 and turns > (8 if is_partial else 3):
+        return max(min(turns, _WAVE // threads), ceil_div(turns, _MOST_TURNS))
+    if threads < 4 * _WAVE and turns > 16:  # or else the last wave's few threads would run long
+        return max(min(turns // 4, ceil_div(4 * _WAVE, threads)), ceil_div(turns, _MOST_TURNS))
+    return ceil_div(turns, _MOST_TURNS)
 
 
-def _add_in_chunks(plan: Plan, task: Task, chunk: int) -> None:
-    (axis,), source, reduction = task.axes, task.source, task.reduction
-    shape = (*source.shape[:axis], ceil_div(source.shape[axis], chunk), *source.shape[axis + 1 :])
-    partial = plan.empty(shape, source.dtype if reduction.kind == "max" else compute_dtype(source.dtype))
-    codes = task.beside_target and plan.empty(shape, task.beside_target.dtype)
-    chunks = [Rule("window", chunk, chunk) if rule == WHOLE else rule for rule in task.rules]
-    first, rest = dataclasses.replace(reduction, root=None), dataclasses.replace(reduction, power=None)
-    add_reduce(plan, task._replace(rules=chunks, target=partial, beside_target=codes, reduction=first, scale=None))
-    radix = (task.radix or 1) * chunk
-    add_reduce(plan, task._replace(source=partial, beside_source=codes, reduction=rest, radix=radix))
-
-
-def add_reduce(plan: Plan, task: Task) -> None:
-    (axis,), (rules, source, target, reduction) = task.axes, task[:4]
-    rule, length, bins = rules[axis], source.shape[axis], target.shape[axis]
-    innermost = axis == len(rules) - 1
-    longest = min(taps_of(rule, length, bins), length)
-    if rule == WHOLE and (chunk := _chunk(target.numel, length, innermost)):
-        _add_in_chunks(plan, task, chunk)
-        return
-
+def _choose_spec(plan: Plan, task: Task, longest: int, is_partial: bool) -> tuple[ReduceSpec, int, int]:
+    """(spec, warps, the width of aligned loads)."""
+    axes, (rules, source, target, reduction) = task.axes, task[:4]
+    rule, full = rules[axes[0]], VECTOR_BYTES // source.dtype.itemsize
+    innermost = axes[-1] == len(rules) - 1
     # Adaptive windows change with every shape, so they get fewer classes, and compile fewer kernels.
     adaptive = rule.kind == "adaptive"
-    full = VECTOR_BYTES // source.dtype.itemsize
-    if innermost:
+    bounds = ((64, 512, 2048) if adaptive else (16, 256, 2048)) if innermost else (64, 64) if adaptive else (16, 256)
+    size_class, ragged = sum(longest > bound for bound in bounds), 0
+    if innermost and is_partial:  # too short a time to be worth more than one kernel
+        size_class, vector, width, few, default = 1, 1, 1, True, config(TAPS=64, HELD=4)
+    elif innermost:
         starts_aligned = rule == WHOLE or (rule == Rule("window", rule.kernel, rule.kernel) and rule.kernel % full == 0)
-        vector, width = 1, full if source.vector == full and starts_aligned and longest >= 64 else 1
+        vector, width = 1, full if source.vector == full and starts_aligned and longest >= 64 and len(axes) == 1 else 1
+        if width == 1 and size_class >= 2 and len(axes) == source.strides[-1] == rule.dilation == 1:
+            ragged = full * source.aligned
+        few = False
+        default = config(TAPS=(4, 16, 256, 1024)[size_class], HELD=8 if size_class >= 2 else 4)
     else:
         vector = width = 1 if adaptive and target.shape[-1] % full else math.gcd(full, target.shape[-1])
-    counts = [*target.shape[:-1], target.shape[-1] // vector]
-    lanes = math.prod(counts)
+        few = target.numel < full << 15 and (size_class > 0 or not adaptive)
+        default = config(8 if few and size_class == 2 else 4, TAPS=(4, 32, 32)[size_class] if few else 1, HELD=4)
 
     def block_of(choice: triton.Config) -> int:
         return int(32 * choice.num_warps * choice.kwargs["HELD"] // (choice.kwargs["TAPS"] * vector))
 
-    size_class = sum(longest > bound for bound in ((64, 64) if adaptive else (16, 256)))
-    few = not innermost and lanes < 1 << 15 and (size_class > 0 or not adaptive)
-    if innermost:
-        default = config(TAPS=(4, 16, 64 if task.beside_target else 256)[size_class], HELD=4)
-    else:
-        default = config(8 if few and size_class == 2 else 4, TAPS=(4, 32, 32)[size_class] if few else 1, HELD=4)
-
     def fits(choice: triton.Config) -> bool:
-        return block_of(choice) >= 1 and longest / 512 <= choice.kwargs["TAPS"] < 2 * longest
+        least = max(ragged, 0 if rule == WHOLE else longest / (4 * _MOST_TURNS))
+        return block_of(choice) >= 1 and least <= choice.kwargs["TAPS"] < 2 * longest
 
-    name = f"{reduction.kind} {rule.kind} {'inner' if innermost else 'outer'}{' few' * few} {type_tag(*task.buffers)}"
-    shape_class = f"{name} vector={width} length={('tiny', 'short', 'long')[size_class]}"
+    place = f"{'inner' if innermost else 'outer'}{' few' * few}{' sliced' * (len(axes) > 1)}"
+    name = f"{reduction.kind} {rule.kind} {place} {type_tag(*task.buffers)} vector={width}{' ragged' * bool(ragged)}"
+    shape_class = f"{name} length={('tiny', 'short', 'long', 'huge')[size_class]}"
     choice = plan.choose("reduce", shape_class, CONFIGS, default, fits)
-    unroll = 4 if adaptive or size_class + few >= 2 or choice.kwargs["TAPS"] == 1 else 1
-    spec = ReduceSpec(block_of(choice), choice.kwargs["TAPS"], vector, unroll, axis, rule, reduction, task.fill)
-    radix, rounds = task.beside_source and task.radix, ceil_div(longest, spec.taps)
-    window = Multiple(length, width if innermost else 1), Divisor(bins) if adaptive else None, rounds
+    taps = choice.kwargs["TAPS"]
+    unroll = 4 if adaptive or size_class + few >= 2 or taps == 1 else 1
+    spec = ReduceSpec(block_of(choice), taps, vector, unroll, ragged, axes[0], rule, reduction, task.fill)
+    return spec, choice.num_warps, width
+
+
+def add_reduce(plan: Plan, task: Task, is_partial: bool = False) -> None:
+    """Reduces one axis or, if they are all "whole", several neighbouring ones."""
+    axes, (rules, source, target, reduction) = task.axes, task[:4]
+    axis, rule, lengths = axes[0], rules[axes[0]], [source.shape[axis] for axis in axes]
+    length, bins = math.prod(lengths), target.shape[axis]
+    longest = min(taps_of(rule, length, bins), length)
+    spec, warps, width = _choose_spec(plan, task, longest, is_partial)
+    per_turn, rest = spec.taps * spec.unroll, None
+    threads, turns = ceil_div(target.numel * 32 * warps, spec.block * spec.vector), ceil_div(longest, per_turn)
+    if rule == WHOLE and (pieces := _pieces(threads, turns, is_partial)) > 1:
+        longest = ceil_div(ceil_div(turns, pieces) * per_turn, width) * width
+        shape = (*target.shape[:axis], ceil_div(length, longest), *target.shape[axis + 1 :])
+        target = plan.empty(shape, source.dtype if reduction.kind == "max" else compute_dtype(source.dtype))
+        codes, radix = task.beside_target and plan.empty(shape, task.beside_target.dtype), (task.radix or 1) * longest
+        rest = task._replace(source=target, beside_source=codes, reduction=replace(reduction, power=None), radix=radix)
+        task = task._replace(target=target, beside_target=codes, scale=None)
+        spec = replace(spec, reduction=replace(reduction, root=None))
+
+    counts, of = [*target.shape[:-1], target.shape[-1] // spec.vector], width // spec.vector
+    lanes, adaptive = math.prod(counts), rule.kind == "adaptive"
+    windows = Divisor(bins) if adaptive else Multiple(longest, of) if rule == WHOLE else None
+    window = extents_of(lengths), Multiple(length, of), windows, ceil_div(longest, spec.taps)
+    radix = task.beside_source and task.radix
     arguments = (lanes, extents_of(counts), strides_for(source, width), *window, radix, task.scale)
     reach = (length + 1) * (bins + 1) if adaptive else longest * (task.radix or 1)
-    programs = ceil_div(lanes, spec.block)
-    plan.launch(reduce_kernel, programs, choice.num_warps, task.buffers, arguments, spec, reach=reach)
+    plan.launch(reduce_kernel, ceil_div(lanes, spec.block), warps, task.buffers, arguments, spec, reach=reach)
+    if rest is not None:
+        add_reduce(plan, rest.merged(), True)

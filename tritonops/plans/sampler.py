@@ -92,8 +92,9 @@ class _Sampling:
         vector = math.gcd(self.channels, VECTOR_BYTES // x.dtype.itemsize)
         last = is_channels_last_strides(x.shape, x.strides)
         # Random taps read whole sectors if channels lie together. That pays for a transposed copy
-        # once samples outnumber pixels.
-        dense = math.prod(attrs.size) >= 2 * math.prod(self.input_size)
+        # once samples outnumber pixels, or sooner if the grid is a list of points and so not smooth.
+        is_list = attrs.source == "grid" and 1 in attrs.size
+        dense = math.prod(attrs.size) >= (0.25 if is_list else 2) * math.prod(self.input_size)
         self.staged = not last and dense and self.channels >= 8 and vector >= 4 and flat_image(x) is not None
         layout = "staged" if self.staged else "channels-last" if last else "planar"
         rank = len(attrs.size)

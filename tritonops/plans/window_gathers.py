@@ -46,7 +46,8 @@ def add_repeat(plan: Plan, task: Task) -> bool:
         repeats[-2:] = [Rule("repeat", target.shape[-1], rules[-2].stride)]
         source, target = source.merge(len(rules) - 2), target.merge(len(rules) - 2)
     task = task._replace(rules=repeats, source=source, target=target)
-    add_gather(plan, task, [(source.shape[axis],) for axis in task.axes])
+    exact = all(source.shape[axis] * repeats[axis].stride == target.shape[axis] for axis in task.axes)
+    add_gather(plan, task, [None if exact else (source.shape[axis],) for axis in task.axes])
     return True
 
 

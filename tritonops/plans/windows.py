@@ -21,7 +21,8 @@ def _passes(task: Task) -> list[list[int]]:
     rules, axes, kind = task.rules, task.axes, task.reduction.kind
     # A maximum over a cube of overlapping taps is bound by instructions, and takes 10 s to compile.
     too_deep = kind in ("max", "unpool") and sum(rule.kernel > rule.stride for rule in rules) == 3
-    if fits_stencil(rules, task.transposed) and not too_deep:
+    is_global = all(rule == WHOLE for rule in rules[axes[0] : axes[-1] + 1]) and not task.transposed
+    if is_global or (fits_stencil(rules, task.transposed) and not too_deep):
         return [axes]
     in_two = len(axes) == 3 and fits_stencil(rules[axes[1] :], task.transposed)
     passes = [axes[:1], axes[1:]] if in_two else [[axis] for axis in axes]
