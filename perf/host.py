@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from tabulate import tabulate
 
 import tritonops
-from tritonops.bench.timing import stamp
+from tritonops.bench.timing import require_gpu, stamp
 
 CALLS: dict[str, Callable[..., torch.Tensor]] = {
     "max_pool2d": lambda ops, x, _: ops.max_pool2d(x, 3, 2, 1),
@@ -75,6 +75,7 @@ def cold_call(call: str) -> tuple[Any, ...]:
 
 
 if __name__ == "__main__":
+    require_gpu("Timing the host")
     print(stamp(), end="\n\n")
     headers = ("microseconds per call", "torch", "ours", "ratio", "torch with backward", "ours with backward")
     print(tabulate(warm_calls(), headers, "github", floatfmt=".2f"), end="\n\n")

@@ -8,7 +8,6 @@ import contextlib
 import copy
 import itertools
 import multiprocessing
-import operator
 import re
 import statistics
 import time
@@ -24,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
 import tritonops
-from tritonops.bench.timing import stamp
+from tritonops.bench.timing import require_gpu, stamp
 
 EXECUTIONS = ("eager", "graphed", "compiled")  # "graphed" is the eager step as one CUDA graph, free of host time
 # name -> (large batch, one sample's shape)
@@ -117,25 +116,37 @@ def prepare(case: Case, gpu_turn: Any) -> None:
         torch.cuda.empty_cache()
 
 
-def measure(case: Case) -> dict[str, Any]:
+def standard_error(ratios: list[float]) -> float:
+    """Of their median, from the quartiles, so that one stall does not count."""
+    low, _, high = statistics.quantiles(ratios)
+    return 0.93 * (high - low) / len(ratios) ** 0.5
+
+
+def measure(case: Case, seconds: float) -> dict[str, Any]:
     steps, times, peaks = _steps.pop(case), ([], []), [0.0, 0.0]
     if case.execution == "graphed":
         steps = [graphed(step) for step in steps]
-    # Bursts let the host run ahead of the GPU, as it does in a training loop.
-    burst, deadline = 4, time.perf_counter() + (0.3 if case.execution == "graphed" else 1.5)
-    while len(times[0]) < 3 or time.perf_counter() < deadline:
-        for side, step in enumerate(steps):  # in turns, so that drift hits both alike
+    burst = 4  # lets the host run ahead of the GPU, as it does in a training loop
+    deadline, ratios = time.perf_counter() + seconds, []
+    while len(ratios) < 4 or (time.perf_counter() < deadline and standard_error(ratios) > 0.005):
+        for side in (0, 1) if len(ratios) % 2 else (1, 0):  # in turns, so that drift hits both alike
             torch.cuda.reset_peak_memory_stats()
             held, start = torch.cuda.memory_allocated(), time.perf_counter()
             for _ in range(burst):
-                step()
+                steps[side]()
             torch.cuda.synchronize()
             times[side].append((time.perf_counter() - start) / burst * 1000)
             peaks[side] = (torch.cuda.max_memory_allocated() - held) / 1e6
-    del steps, step
+        ratios.append(times[0][-1] / times[1][-1])
+    del steps
     torch.cuda.empty_cache()
     theirs, ours = map(statistics.median, times)
-    figures = {"torch_ms": theirs, "ours_ms": ours, "speedup": statistics.median(map(operator.truediv, *times))}
+    figures = {
+        "torch_ms": theirs,
+        "ours_ms": ours,
+        "speedup": statistics.median(ratios),
+        "error": standard_error(ratios),
+    }
     if case.execution != "graphed":
         figures |= {"torch_peak_mb": peaks[0], "ours_peak_mb": peaks[1]}
     return case._asdict() | {name: round(value, 3) for name, value in figures.items()}
@@ -152,8 +163,10 @@ def main() -> None:
     parser.add_argument("--filter", default="", help='a regular expression on "model batch mode execution"')
     parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--budget", type=float, help="seconds to warm up; workers that need longer are left out")
+    parser.add_argument("--seconds", type=float, default=3, help="the longest that a noisy case is timed for")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/models.csv")
     options = parser.parse_args()
+    require_gpu("The model benchmark")
     cases = [case for case in all_cases() if re.search(options.filter, " ".join(map(str, case)))]
     context, records = multiprocessing.get_context("spawn"), []
     with context.Manager() as manager:
@@ -171,7 +184,7 @@ def main() -> None:
                 if pool in late:
                     raise TimeoutError("not warm within the budget")
                 warming[case].get()
-                records.append(pool.apply(measure, (case,)))
+                records.append(pool.apply(measure, (case, options.seconds)))
             except Exception as error:  # one case must not cost the minutes that the others compiled for
                 tqdm.write(f"Left out: {case}: {error!r:.1000}")
                 continue

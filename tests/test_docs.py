@@ -1,16 +1,20 @@
 """The docs' code runs."""
 
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 
 import pytest
 
 from tests.harness import ON_GPU, ROOT
 from tritonops.bench.workloads import read_rows
-from tritonops.cli import _parser, main
 from tritonops.runtime import tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+QUICK_TESTS = "(random_calls and 23-pad) or (test_samples and local_response)"
 
 
 def blocks(language):
@@ -31,27 +35,62 @@ def test_python(codes, table, monkeypatch):
             exec(code if ON_GPU else code.replace('"cuda"', '"cpu"'), names)
 
 
-@blocks("sh")
-def test_commands_parse_and_their_scripts_exist(codes):
-    for command in re.split(r"&&|\n", "".join(codes).replace("\\\n", "")):
-        words = shlex.split(command, comments=True)
-        if words[:1] == ["tritonops"]:
-            assert _parser().parse_args(words[1:]).run
-        assert all((ROOT / word).exists() for word in words if word.endswith(".py"))
+def commands():
+    """Each line of each shell block, after the block's exports."""
+    for page in PAGES:
+        for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S):
+            lines = [line.partition(" #")[0].strip() for line in block.replace("\\\n", "").splitlines()]
+            exports = [line for line in lines if line.startswith("export ")]
+            for line in [line for line in lines if line not in exports]:
+                yield pytest.param("\n".join([*exports, line]), id=re.sub(r"\W+", "_", line)[:48])
 
 
-@pytest.mark.parametrize("command", ["tune", "bench"])
-def test_the_manuals_commands_on_its_workloads(command, tmp_path, table, monkeypatch, capsys):
-    page = (ROOT / "docs/tuning.md").read_text()
-    (tmp_path / "calls.jsonl").write_text(re.search(r"```jsonl\n(.*?)```", page, re.S)[1])
-    words = re.search(rf"^tritonops ({command} .*)", page, re.M)[1].split()
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "3")
-    status = main([*words, "--filter", "upscale"])
-    if ON_GPU:
-        assert status == 0 and {path.suffix for path in (tmp_path / words[-1]).iterdir()} == {".csv", ".png"}
-    else:
-        assert status == 2 and "needs an NVIDIA GPU" in capsys.readouterr().err
+@pytest.fixture
+def small_clone(tmp_path):
+    """A copy of the repository whose workloads files hold the manual's last example alone."""
+    for name in ("tritonops", "tests", "perf", "examples"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("results"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path)
+    example = re.search(r"(.*)\n```", (ROOT / "docs/tuning.md").read_text().partition("```jsonl")[2])[1]
+    for path in (tmp_path / "calls.jsonl", *tmp_path.glob("perf/*.jsonl")):
+        path.write_text(example)
+    (tmp_path / "perf/results").mkdir()
+    (tmp_path / "bin").mkdir()
+    for name in ("python", "pip", "pytest", "tritonops"):
+        module = "" if name == "python" else f"-m {name}"
+        (tmp_path / "bin" / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {module} "$@"\n')
+        (tmp_path / "bin" / name).chmod(0o755)
+    return tmp_path
+
+
+@pytest.mark.parametrize("command", list(commands()))
+def test_shell(command, small_clone):
+    """Commands run as written. The settings keep pip offline, and pytest to one test of each file named."""
+    if "compute-sanitizer" in command and not (ON_GPU and shutil.which("compute-sanitizer")):
+        pytest.skip("needs a GPU and the CUDA toolkit")
+    settings = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")} | {
+        "PATH": f"{small_clone / 'bin'}:{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join([str(small_clone), *filter(None, [os.environ.get("PYTHONPATH")])]),
+        "TRITONOPS_HOME": str(small_clone / "home"),
+        "LOKY_MAX_CPU_COUNT": "3",
+        "PIP_TARGET": str(small_clone / "site"),
+        "PIP_NO_INDEX": "1",
+        "PIP_NO_DEPS": "1",
+        "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this one backwards
+        "PYTEST_ADDOPTS": f"-k '{QUICK_TESTS}'",
+        "PYTEST_XDIST_AUTO_NUM_WORKERS": "0",
+    }
+    done = subprocess.run(["sh", "-ec", command], cwd=small_clone, env=settings, capture_output=True, text=True)
+    if not ON_GPU and re.search(r"perf/|tritonops (tune|bench)", command):
+        assert done.returncode and "needs an NVIDIA GPU" in done.stderr, done.stdout + done.stderr
+        return
+    assert done.returncode == 0, done.stdout + done.stderr
+    if folder := re.search(r"--out (\w+)", command):
+        assert {path.suffix for path in (small_clone / folder[1]).iterdir()} == {".csv", ".png"}
+    if "examples/train.py" in command:
+        losses = re.findall(r"^(?:torch|tritonops) +\S+ +(\S+) +\S+ +(\S+)", done.stdout, re.M)
+        assert len(losses) == 2 and all(float(last) < float(first) for first, last in losses)
 
 
 @blocks("jsonl")

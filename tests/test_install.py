@@ -1,11 +1,11 @@
-"""What a user does first: install, check, and run the example."""
+"""What a user does first: install, and check."""
 
 import os
 import shutil
 import subprocess
 import sys
 
-from tests.harness import ROOT, python
+from tests.harness import ROOT
 
 
 def test_a_wheel_installs_and_passes_check_outside_the_checkout(tmp_path):
@@ -21,10 +21,3 @@ def test_a_wheel_installs_and_passes_check_outside_the_checkout(tmp_path):
     settings |= {"PYTHONPATH": str(site), "TRITONOPS_HOME": str(tmp_path / "home")}
     done = subprocess.run([site / "bin/tritonops", "check"], cwd=tmp_path, env=settings, capture_output=True, text=True)
     assert done.returncode == 0 and "All 41 checks passed" in done.stdout, done.stdout + done.stderr
-
-
-def test_the_example_trains_both_twins():
-    output = python(f"import runpy; runpy.run_path('{ROOT}/examples/train.py', run_name='__main__')")
-    for name in ("torch", "tritonops"):
-        _, _, first, _, last, *_ = next(line for line in output.splitlines() if line.startswith(f"{name} ")).split()
-        assert float(last) < float(first)

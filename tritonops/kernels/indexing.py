@@ -10,11 +10,13 @@ import triton.language as tl
 class Rule:
     """How one axis of the result relates to the same axis of the operand.
 
-    kind: "same", a pooling rule ("window", "whole", "adaptive"), a padding mode ("constant",
-    "reflect", "replicate", "circular") or a nearest mode ("nearest", "nearest-exact", "repeat").
-    "nearest.T" is a downscale's transpose,
-    "bins" is adaptive pooling as a gather, and a "repeat" gives each `kernel` elements `stride` times.
-    Otherwise the fields describe a "window"; `counted` is the padding that an average divides by.
+    Its kind is "same", or one of these:
+    - pooling: "window", "whole", "adaptive", or "bins", which is adaptive pooling as a gather;
+    - padding: "constant", "reflect", "replicate" or "circular";
+    - scaling: "nearest" or "nearest-exact", either with ".T" for a downscale's transpose, or "repeat".
+
+    The fields describe a "window", where `counted` is the padding that an average divides by.
+    A "repeat" gives each `kernel` elements `stride` times.
     """
 
     kind: str
