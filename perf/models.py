@@ -73,7 +73,7 @@ def make_step(model: torch.nn.Module, case: Case, inputs: list[tuple[Any, ...]])
     trains, cycle, options = case.mode == "train", itertools.cycle(inputs), {}
     optimizer = torch.optim.SGD(model.parameters(), 1e-6)
     if case.execution == "compiled" and "fpn" in case.model:
-        model.backbone.compile(dynamic=True)  # the rest is box logic, which breaks the graph
+        model.backbone.fpn.compile(dynamic=True)  # the body takes many minutes, and box logic breaks the graph
     elif case.execution == "compiled":
         options = {"num_flow_updates": 3} if "raft" in case.model else {}  # all 12 take many minutes to compile
         model = torch.compile(model)
@@ -113,7 +113,7 @@ def prepare(case: Case, gpu_turn: Any) -> None:
     with contextlib.nullcontext() if case.execution == "compiled" else gpu_turn:
         for step in _steps[case] * len(inputs):
             step()
-        torch.cuda.empty_cache()
+            torch.cuda.empty_cache()
 
 
 def standard_error(ratios: list[float]) -> float:
@@ -126,6 +126,9 @@ def measure(case: Case, seconds: float) -> dict[str, Any]:
     steps, times, peaks = _steps.pop(case), ([], []), [0.0, 0.0]
     if case.execution == "graphed":
         steps = [graphed(step) for step in steps]
+    for step in steps:
+        step()  # fills the allocator's cache
+    torch.cuda.synchronize()
     burst = 4  # lets the host run ahead of the GPU, as it does in a training loop
     deadline, ratios = time.perf_counter() + seconds, []
     while len(ratios) < 4 or (time.perf_counter() < deadline and standard_error(ratios) > 0.005):
@@ -138,7 +141,7 @@ def measure(case: Case, seconds: float) -> dict[str, Any]:
             times[side].append((time.perf_counter() - start) / burst * 1000)
             peaks[side] = (torch.cuda.max_memory_allocated() - held) / 1e6
         ratios.append(times[0][-1] / times[1][-1])
-    del steps
+    del steps, step
     torch.cuda.empty_cache()
     theirs, ours = map(statistics.median, times)
     figures = {

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import tritonops
 from tests import reference
-from tests.harness import DEVICE, FLOATS, assert_same_bits, compare, exact, laid_out, randn
+from tests.harness import DEVICE, FLOATS, ON_GPU, assert_same_bits, compare, exact, laid_out, randn
 
 LAYOUTS = ("planar", "planar", "channels_last", "channels_last", "transposed", "sliced", "strided", "unaligned")
 SPECIALS = (math.nan, math.inf, -math.inf, -math.inf, 0.0, -0.0)
@@ -97,16 +97,21 @@ def torch_pool(draw):
         assert_same_bits(ours(x), theirs(exact(x), return_indices=True)[0])
 
 
-def adaptive(draw):
+def adaptive(draw, size=None, least=None):
     stem = draw.choice(("avg", "max"))
-    size = draw.choice(([1] * draw.rank, draw.each(1, 5), draw.each(3, 12)))
+    size = size or draw.choice(([1] * draw.rank, draw.each(1, 5), draw.each(3, 12)))
     ours, theirs = both(f"adaptive_{stem}_pool{draw.rank}d", output_size=size)
-    x = draw.data(draw.choice((1, 4, {1: 200, 2: 30, 3: 6}[draw.rank])), specials=True)
+    x = draw.data(least or draw.choice((1, 4, {1: 200, 2: 30, 3: 6}[draw.rank])), specials=True)
     compare(ours, theirs, x, bit_exact=stem == "max", **draw.options)
     if stem == "max":
         values, indices = theirs(exact(x), return_indices=True)
         assert_same_bits(ours(x, return_indices=True)[1], indices)
         assert_same_bits(ours(x), values)
+
+
+def long_windows(draw):
+    taps = draw.choice((130, 300, 1100, 5000, 22000) if ON_GPU else (130, 300, 1100))
+    adaptive(draw, [1] * (draw.rank - 1) + [draw.choice((1, 1, 1, 2))], round(taps ** (1 / draw.rank)))
 
 
 def interpolate(draw):
@@ -204,4 +209,4 @@ def pad_transform(draw):
     compare(ours, lambda x: reference.pad_transform(x, before, after), x, bit_exact=True, **draw.options)
 
 
-FAMILIES = (pool, torch_pool, adaptive, interpolate, rescale, sample, lrn, pad, pad_transform)
+FAMILIES = (pool, torch_pool, adaptive, long_windows, interpolate, rescale, sample, lrn, pad, pad_transform)

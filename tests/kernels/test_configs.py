@@ -7,7 +7,7 @@ from tests.harness import DEVICE, assert_near, exact
 from tritonops.bench import peers
 from tritonops.bench.sweep import record_row
 from tritonops.bench.workloads import Row, run
-from tritonops.plans import gather, lrn, reduce, sampler_tiles, stencil
+from tritonops.plans import gather, lrn, reduce_tiles, sampler_tiles, stencil
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import buffers_of
 
@@ -23,8 +23,8 @@ CALLS = {
         ("avg_pool1d", [1, 2, 29], {"kernel_size": 7, "stride": 1}, "fp32-nchw"),
         ("avg_pool1d", [1, 8, 29], {"kernel_size": 11, "stride": 1}, "bf16-nhwc"),
     ]),
-    "reduce": (reduce, [
-        ("adaptive_max_pool2d", [2, 3, 11, 13], {"output_size": 1}, "fp32-nchw"),
+    "reduce": (reduce_tiles, [
+        ("adaptive_max_pool2d", [2, 3, 11, 9], {"output_size": 1}, "fp32-nchw"),
         ("adaptive_max_pool2d", [1, 3, 41, 31], {"output_size": 1}, "fp32-nchw"),
     ]),
     "gather": (gather, [("pad", [2, 3, 9, 10], {"pad": [1, 2, 1, 0], "mode": "reflect"}, "fp32-nchw")]),

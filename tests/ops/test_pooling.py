@@ -73,7 +73,7 @@ def test_global_average_of_fp16_does_not_drift():
 @pytest.mark.parametrize("layout", ["planar", "channels_last", "sliced"])
 @pytest.mark.parametrize("name", ["adaptive_avg_pool2d", "adaptive_max_pool2d"])
 def test_few_long_rows(name, layout):
-    x = laid_out(randn(1, 2, *((40, 30) if layout == "channels_last" else (150, 230))).round(), layout)
+    x = laid_out(randn(1, 2, *((80, 70) if layout == "channels_last" else (151, 231))).round(), layout)
     compare(lambda x: getattr(T, name)(x, 1), lambda x: getattr(F, name)(x, 1), x)
     assert launched.count("reduce_kernel") == 2
 
@@ -163,7 +163,7 @@ def test_a_global_maximum_without_winners(special, layout):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize(("length", "bins"), [(257, 1), (515, 1), (2051, 1), (1501, 2)])
+@pytest.mark.parametrize(("length", "bins"), [(131, 1), (136, 1), (515, 1), (2051, 1), (1501, 2)])
 def test_rows_that_start_between_vectors(length, bins, dtype):
     x = randn(3, 8, length, dtype=dtype).round().clamp(max=1)  # ties, all along
     for row in range(8):  # a winner in each place of the head, and of the tail

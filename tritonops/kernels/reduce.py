@@ -1,4 +1,4 @@
-"""Long or uneven windows along one axis: several threads share each output."""
+"""Long, uneven or global windows: several threads share each output."""
 
 from dataclasses import dataclass
 
@@ -58,7 +58,7 @@ def _folded(held: tl.tuple, value: tl.tensor, number: tl.tensor, INTO: tl.conste
 @triton.jit
 def _fold(source: tl.tensor, window: tl.tuple, INTO: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
     """Each thread's "sum", "peak" or "winner" of its taps, and the winner's tap."""
-    _, first, end, longest = window
+    _, first, end, longest = window  # (where its taps lie, the first, the end, rounds)
     SHAPE: tl.constexpr = (SPEC.block, SPEC.taps, SPEC.vector)
     so_far = tl.full(SHAPE, 0 if INTO == "sum" else SPEC.fill, widen(tl.zeros([], source.dtype.element_ty)).dtype)
     held, done = (so_far, tl.zeros(SHAPE, longest.dtype)), tl.zeros_like(longest)
@@ -71,7 +71,6 @@ def _fold(source: tl.tensor, window: tl.tuple, INTO: tl.constexpr, SPEC: tl.cons
         before, after = along - SPEC.taps, count // SPEC.taps * SPEC.taps + along
         head = tl.load(source + (aligned + before), (origin + before >= first) & (origin + before < end), SPEC.fill)
         tail = tl.load(source + (aligned + after), (after >= count) & (origin + after < end), SPEC.fill)
-        held = _folded((so_far, held[1] - 1), head, -1, INTO, SPEC)
     while done < longest:
         values = ()
         for i in tl.static_range(SPEC.unroll):
@@ -83,8 +82,12 @@ def _fold(source: tl.tensor, window: tl.tuple, INTO: tl.constexpr, SPEC: tl.cons
         for i in tl.static_range(SPEC.unroll):
             held = _folded(held, values[i], done + i, INTO, SPEC)
         done += SPEC.unroll
-    if SPEC.ragged:
+    if SPEC.ragged:  # only now, so that the loop's loads do not wait for the head
         held = _folded(held, tail, count // SPEC.taps, INTO, SPEC)
+        if INTO == "winner":
+            held = _folded((widen(head), tl.full(SHAPE, -1, longest.dtype)), held[0], held[1], INTO, SPEC)
+        else:
+            held = _folded(held, head, -1, INTO, SPEC)
     return held[0], tl.maximum(origin + along + held[1] * SPEC.taps, first)
 
 

@@ -52,11 +52,12 @@ def add_gather(
 
     name = f"{task.reduction.kind}{'' if counts is None else '.T'} {'x'.join(map(_rule_name, rules))}"
     access = "vectors" if contiguous else "rows" if in_rows else "flat"
-    # 4 KB per program: with much less, the GPU cannot start programs as fast as they end.
+    # 4 KB per program, unless index arithmetic slows it: or the GPU cannot start programs as fast as they end.
     size = max(4, widest * itemsize)
-    default = config(8, BYTES=16, VECTORS=1) if size == 16 else config(BYTES=size, VECTORS=32 // size)
+    warps = 8 if in_rows or itemsize > 2 else 4
+    default = config(warps, BYTES=16, VECTORS=1) if size == 16 else config(BYTES=size, VECTORS=32 // size)
     if Rule("bins") in rules:  # narrow stores keep neighbouring lanes' loads close
-        default = config(BYTES=8 if in_rows else max(4, itemsize), VECTORS=1)
+        default = config(BYTES=8 if contiguous else max(4, itemsize), VECTORS=1)
     shape_class = f"{name} {type_tag(*task.buffers)} {access}={widest}"
     choice = plan.choose("gather", shape_class, CONFIGS, default, lambda choice: choice.kwargs["BYTES"] >= itemsize)
     vector = max(1, min(widest, choice.kwargs["BYTES"] // itemsize))

@@ -110,8 +110,11 @@ def _rule_of_thumb(geometry: _Geometry) -> triton.Config:
     planar, row_bytes = geometry.rules[-1] != SAME, geometry.vector * geometry.itemsize
     halo = max(rule.kernel / rule.stride for rule in pooled)
     compares = geometry.reduction.kind in ("max", "unpool")
+    taps = 0 if geometry.transposed else math.prod(rule.kernel for rule in pooled)
     # (ROWS, COLS, BYTES), best first
-    if planar and row_bytes < 8:  # scalar accesses: rows keep enough of them in flight
+    if halo <= 1 and (taps > 9 or len(pooled) == 3 <= taps) and (row_bytes < 8 or taps > MAX_TAPS):
+        tiles = [(1, 1, 16 if row_bytes < 16 else 8)]  # one window has loads enough
+    elif planar and row_bytes < 8:  # scalar accesses: rows keep enough of them in flight
         wide = halo >= 2 and not (compares and len(pooled) > 1)
         rows = 8 // max(geometry.itemsize, 2) if geometry.transposed else 4
         tiles = [(4, 2, 16)] * wide + [(rows, 1, 16), (2, 1, 16)]
@@ -119,6 +122,7 @@ def _rule_of_thumb(geometry: _Geometry) -> triton.Config:
     elif halo < 2:
         half = not geometry.transposed and (not geometry.pooled_aligned if planar else halo > 1)
         tiles = [(4, 1, 16), (2, 1, 16)] if row_bytes < 8 else [(1, 1, 8 if half else 16)]
+        tiles = [(2, 1, 16)] if planar and row_bytes == 8 and 0 < taps <= 4 else tiles
     elif len(pooled) == 1:
         long = halo > 5 and geometry.reduction.kind != "unpool"
         tiles = [(1, 1, 16)] if planar else [(1, 8, 8), (1, 4, 8)] if long else [(1, 4, 16), (1, 4, 8), (1, 2, 8)]
@@ -128,7 +132,9 @@ def _rule_of_thumb(geometry: _Geometry) -> triton.Config:
         tiles = [(4, 2, 16)] * (not compares) + [(4, 4, 4)] * (halo > 3) + [(4, 2, 8), (2, 2, 8), (2, 1, 8)]
     for rows, cols, size in (*tiles, (1, 1, 16), (1, 1, 8)):
         transpose = int(planar and size == 16 and row_bytes < 8)
-        choice = config(8 if rows == cols == 1 else 4, ROWS=rows, COLS=cols, BYTES=size, TRANSPOSE=transpose)
+        choice = config(
+            8 if rows == cols == 1 and taps <= MAX_TAPS else 4, ROWS=rows, COLS=cols, BYTES=size, TRANSPOSE=transpose
+        )
         tile = geometry.tile(choice)
         if geometry.values(tile) <= MAX_VALUES * 3 // 4 and geometry.compile_seconds(tile) <= 1.5:
             break

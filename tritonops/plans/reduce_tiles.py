@@ -1,0 +1,66 @@
+"""How the reduction kernel's threads lie over outputs and taps."""
+
+import math
+from typing import NamedTuple
+
+import triton
+
+from tritonops.kernels.indexing import Rule
+from tritonops.plans.axes import WHOLE
+from tritonops.plans.task import Task
+from tritonops.runtime.buffers import VECTOR_BYTES
+from tritonops.runtime.plan import config
+
+# TAPS: how many taps of a window a program reads at once. HELD: elements per thread.
+CONFIGS = [
+    config(warps, TAPS=taps, HELD=held)
+    for taps in (1, 4, 16, 32, 64, 256, 512, 1024)
+    for held, warps in ((4, 4), (8, 4), (16, 4), (4, 8), (8, 8), (8, 16))
+    if 32 * warps * held >= taps
+]
+
+
+class Tile(NamedTuple):
+    place: str  # this and `length` name the class of shapes
+    length: str
+    default: triton.Config
+    vector: int = 1  # outputs per lane
+    width: int = 1  # of aligned loads
+    ragged: int = 0  # see ReduceSpec
+
+
+def along_rows(task: Task, rule: Rule, longest: int, is_partial: bool) -> Tile:
+    """Few rows want each read in one turn. Many want several turns, which pay for adding up the threads."""
+    if is_partial:  # too short a time to be worth more than one kernel
+        return Tile("inner few", "short", config(TAPS=64, HELD=4))
+    source, rows, full = task.source, task.target.numel, VECTOR_BYTES // task.source.dtype.itemsize
+    bounds = (64 if rule.kind == "adaptive" else 16, 128, 1024 if rows >= 4096 else 256, 4096 if rows >= 1024 else 1024)
+    size = sum(longest > bound for bound in bounds)
+    length = ("tiny", "short", "medium", "long", "huge")[size]
+    default = config(8 if size >= 3 else 4, TAPS=4 << 2 * size, HELD=4)
+    is_row = len(task.axes) == source.strides[-1] == rule.dilation == 1 and source.aligned
+    if is_row and size >= 2:
+        return Tile("inner", length, default, ragged=full)
+    is_aligned = is_row and rule == WHOLE and source.vector == full and longest >= 64
+    return Tile("inner", length, default, width=full if is_aligned else 1)
+
+
+def down_columns(task: Task, rule: Rule, longest: int) -> Tile:
+    columns, full = task.target.shape[-1], VECTOR_BYTES // task.source.dtype.itemsize
+    vector, megabytes = math.gcd(full, columns), task.source.numel // full >> 16
+    few = task.target.numel < full << 15  # the outputs alone cannot keep enough loads in flight
+    if rule.kind == "adaptive":  # its sizes change with every shape, so it gets fewer classes, and fewer kernels
+        vector, few = 1 if columns % full else full, few and longest > 64
+        length = "long" if longest > 64 else "tiny"
+        default = config(TAPS=32 if few else 4 if vector == 1 else 1, HELD=4)
+    elif not few or longest <= 16:
+        length, default = "tiny" if longest <= 16 else "short", config(TAPS=4 if few else 1, HELD=4)
+    elif columns < 8 and longest > 256:
+        length, default = "narrow", config(8, TAPS=256, HELD=4)
+    elif megabytes < 8:
+        length, default = "short", config(TAPS=32, HELD=4)
+    elif vector == 8 and megabytes >= 64 and longest > 1024:
+        length, default = "long", config(8, TAPS=64, HELD=8)
+    else:
+        length, default = "medium", config(TAPS=16, HELD=4 if vector >= 4 else 8)
+    return Tile("outer" + " few" * few, length, default, vector, vector)
