@@ -81,7 +81,9 @@ def test_shell(command, small_clone):
         "PYTEST_ADDOPTS": f"-k '{QUICK_TESTS}'",
         "PYTEST_XDIST_AUTO_NUM_WORKERS": "0",
     }
-    done = subprocess.run(["sh", "-ec", command], cwd=small_clone, env=settings, capture_output=True, text=True)
+    done = subprocess.run(
+        ["sh", "-ec", command], cwd=small_clone, env=settings, capture_output=True, text=True, timeout=600
+    )
     if not ON_GPU and re.search(r"perf/|tritonops (tune|bench)", command):
         assert done.returncode and "needs an NVIDIA GPU" in done.stderr, done.stdout + done.stderr
         return

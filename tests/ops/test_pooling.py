@@ -173,6 +173,16 @@ def test_rows_that_start_between_vectors(length, bins, dtype):
     compare(lambda x: T.adaptive_avg_pool1d(x, bins), lambda x: F.adaptive_avg_pool1d(x, bins), x[:2])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("length", [1000, 1039, 1040])
+def test_many_long_rows(length, dtype):
+    x = randn(8, 1024, length, dtype=dtype).round()
+    compare(lambda x: T.adaptive_max_pool1d(x, 1), lambda x: F.adaptive_max_pool1d(x, 1), x, bit_exact=True)
+    assert_same_bits(T.adaptive_max_pool1d(x, 1), F.adaptive_max_pool1d(exact(x), 1))
+    assert_near(T.adaptive_avg_pool1d(x, 1), exact(x).mean(2, True))
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_a_sliced_global_pool_takes_one_launch(last):
     x = randn(2, 4, 5, 6, 7, layout="channels_last" if last else "planar").round()[:, :, 1:4, 1:5, 2:5]

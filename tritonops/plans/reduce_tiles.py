@@ -27,6 +27,7 @@ class Tile(NamedTuple):
     vector: int = 1  # outputs per lane
     width: int = 1  # of aligned loads
     ragged: int = 0  # see ReduceSpec
+    unrolled: bool = True
 
 
 def along_rows(task: Task, rule: Rule, longest: int, is_partial: bool) -> Tile:
@@ -38,11 +39,15 @@ def along_rows(task: Task, rule: Rule, longest: int, is_partial: bool) -> Tile:
     size = sum(longest > bound for bound in bounds)
     length = ("tiny", "short", "medium", "long", "huge")[size]
     default = config(8 if size >= 3 else 4, TAPS=4 << 2 * size, HELD=4)
+    many = size == 3 and rows >= 8192  # only these long rows gain enough from a kernel without ragged ends
     is_row = len(task.axes) == source.strides[-1] == rule.dilation == 1 and source.aligned
-    if is_row and size >= 2:
-        return Tile("inner", length, default, ragged=full)
-    is_aligned = is_row and rule == WHOLE and source.vector == full and longest >= 64
-    return Tile("inner", length, default, width=full if is_aligned else 1)
+    is_aligned = is_row and rule == WHOLE and source.vector == full and longest >= 64 and (size < 2 or many)
+    if many:
+        default = config(TAPS=64 if task.beside_target and full > 4 else 512, HELD=4)
+    place = "inner few" if size == 3 and not many else "inner"
+    if is_aligned:
+        return Tile(place, length, default, width=full)
+    return Tile(place, length, default, ragged=full * (is_row and size >= 2), unrolled=size >= 2 or rule != WHOLE)
 
 
 def down_columns(task: Task, rule: Rule, longest: int) -> Tile:
