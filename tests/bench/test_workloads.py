@@ -1,9 +1,9 @@
 import pandas as pd
 import pytest
 
-from tests.harness import ON_GPU, ROOT
-from tritonops.bench import report
-from tritonops.bench.workloads import WorkloadError, read_rows
+from tests.harness import ON_GPU, ROOT, assert_same_bits, exact, launched
+from tritonops.bench import peers, report
+from tritonops.bench.workloads import Row, WorkloadError, read_rows
 from tritonops.cli import main
 
 LINE = '{"name": "=stem $1", "op": "max_pool2d", "shape": [2, 8, 16, 16], '
@@ -83,3 +83,12 @@ def test_summary_csv_and_plots(tmp_path):
     assert pd.read_csv(tmp_path / "results.csv")["name"][0] == "'=1+1 $x^"
     report.plot_results(table, tmp_path)
     assert {path.name for path in tmp_path.glob("*.png")} == {"s-pool-infer.png", "s-summary.png"}
+
+
+@pytest.mark.gpu
+def test_the_reference_for_a_long_resize_has_the_gpus_rule():
+    arguments = {"size": [191_536], "mode": "nearest-exact"}
+    row = Row("", {"op": "interpolate", "shape": [1, 2, 127_691], "args": arguments}, "fp32-nchw", "infer")
+    (x,) = row.inputs("cuda")
+    assert_same_bits(row.ours()(x), peers.reference(row, x.device)(exact(x)))
+    assert launched == ["gather_kernel"]

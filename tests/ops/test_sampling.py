@@ -170,3 +170,9 @@ def test_bf16_data_addresses_a_wide_row():
 def test_no_points_give_a_zero_gradient():
     _, x_grad, grid_grad = gradients(randn(1, 2, 3, 3), randn(1, 0, 4, 2), randn(1, 2, 0, 4))
     assert not x_grad.any() and grid_grad.shape == (1, 0, 4, 2) and not launched
+
+
+def test_a_list_of_points_reads_a_channels_last_copy():
+    x, grid = randn(2, 8, 6, 7, dtype=torch.float64), randn(2, 1, 11, 2, dtype=torch.float64).tanh()
+    compare(*(lambda x, grid, ops=ops: ops.grid_sample(x, grid, align_corners=True) for ops in (T, F)), x, grid)
+    assert launched[:2] == ["restage_kernel", "sample_kernel"]

@@ -52,9 +52,9 @@ def add_gather(
 
     name = f"{task.reduction.kind}{'' if counts is None else '.T'} {'x'.join(map(_rule_name, rules))}"
     access = "vectors" if contiguous else "rows" if in_rows else "flat"
-    # 4 KB per program, unless index arithmetic slows it: or the GPU cannot start programs as fast as they end.
+    # 4 KB per program: with much less, the GPU cannot start programs as fast as they end.
     size = max(4, widest * itemsize)
-    warps = 8 if in_rows or itemsize > 2 else 4
+    warps = 8 if in_rows or itemsize > 2 else 4  # flat 16-bit programs last longer, on index arithmetic
     default = config(warps, BYTES=16, VECTORS=1) if size == 16 else config(BYTES=size, VECTORS=32 // size)
     if Rule("bins") in rules:  # narrow stores keep neighbouring lanes' loads close
         default = config(BYTES=8 if contiguous else max(4, itemsize), VECTORS=1)

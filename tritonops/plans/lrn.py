@@ -59,6 +59,7 @@ def _spec(
     spread_sums = spread.reduce({j: i for i, j in enumerate(scaled)}, spread_windows)
     x_cells, grad_cells = (tuple(places(part)[j] for j in scaled) for part in (x, grad))
     programs = squares.program(square_sums), spread.program(spread_sums)
+    # Narrow stores go as one run, which Triton shuffles so that a warp writes whole sectors.
     patches, block = (x, grad, patch(range(run), run if split and width < 4 else width)), 32 * choice.num_warps
     return LrnSpec(block, axis, beta, positive, *patches, tuple(scaled), x_cells, grad_cells, *programs, -scaled[0])
 

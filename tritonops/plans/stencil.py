@@ -110,9 +110,9 @@ def _rule_of_thumb(geometry: _Geometry) -> triton.Config:
     planar, row_bytes = geometry.rules[-1] != SAME, geometry.vector * geometry.itemsize
     halo = max(rule.kernel / rule.stride for rule in pooled)
     compares = geometry.reduction.kind in ("max", "unpool")
-    taps = 0 if geometry.transposed else math.prod(rule.kernel for rule in pooled)
+    taps = 0 if geometry.transposed else math.prod(rule.kernel for rule in pooled)  # that one output loads
     # (ROWS, COLS, BYTES), best first
-    if halo <= 1 and (taps > 9 or len(pooled) == 3 <= taps) and (row_bytes < 8 or taps > MAX_TAPS):
+    if halo <= 1 and taps > (2 if len(pooled) == 3 else 9) and (row_bytes < 8 or taps > MAX_TAPS):
         tiles = [(1, 1, 16 if row_bytes < 16 else 8)]  # one window has loads enough
     elif planar and row_bytes < 8:  # scalar accesses: rows keep enough of them in flight
         wide = halo >= 2 and not (compares and len(pooled) > 1)
@@ -132,9 +132,8 @@ def _rule_of_thumb(geometry: _Geometry) -> triton.Config:
         tiles = [(4, 2, 16)] * (not compares) + [(4, 4, 4)] * (halo > 3) + [(4, 2, 8), (2, 2, 8), (2, 1, 8)]
     for rows, cols, size in (*tiles, (1, 1, 16), (1, 1, 8)):
         transpose = int(planar and size == 16 and row_bytes < 8)
-        choice = config(
-            8 if rows == cols == 1 and taps <= MAX_TAPS else 4, ROWS=rows, COLS=cols, BYTES=size, TRANSPOSE=transpose
-        )
+        warps = 8 if rows == cols == 1 and taps <= MAX_TAPS else 4
+        choice = config(warps, ROWS=rows, COLS=cols, BYTES=size, TRANSPOSE=transpose)
         tile = geometry.tile(choice)
         if geometry.values(tile) <= MAX_VALUES * 3 // 4 and geometry.compile_seconds(tile) <= 1.5:
             break
