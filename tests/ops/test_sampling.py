@@ -173,6 +173,6 @@ def test_no_points_give_a_zero_gradient():
 
 
 def test_a_list_of_points_reads_a_channels_last_copy():
-    x, grid = randn(2, 8, 6, 7, dtype=torch.float64), randn(2, 1, 11, 2, dtype=torch.float64).tanh()
+    x, grid = randn(2, 8, 6, 7), randn(2, 1, 11, 2).tanh()
     compare(*(lambda x, grid, ops=ops: ops.grid_sample(x, grid, align_corners=True) for ops in (T, F)), x, grid)
     assert launched[:2] == ["restage_kernel", "sample_kernel"]
