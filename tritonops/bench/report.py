@@ -93,7 +93,7 @@ def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: 
         axes.yaxis.set_minor_formatter(mpl.ticker.NullFormatter())
         axes.yaxis.set_major_locator(mpl.ticker.LogLocator(subs=(1, 2, 5)))
     for line in axes.lines:
-        line.set_marker("o" if line.get_linestyle() == "-" else "")
+        line.set_marker("o" if line.get_linestyle() == "-" else "_")  # the floor of a single row is one point
     axes.legend(axes.lines, lines, loc="upper left", bbox_to_anchor=(1, 1))
     _save(figure, folder, name, f"{name}\n{table['measured_on'].iloc[0]}")
 
