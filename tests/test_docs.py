@@ -17,8 +17,12 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 QUICK_TESTS = "(random_calls and 23-pad) or (test_samples and local_response)"
 
 
+def blocks_of(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
 def blocks(language):
-    found = [(page, re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)) for page in PAGES]
+    found = [(page, blocks_of(page, language)) for page in PAGES]
     return pytest.mark.parametrize("codes", [pytest.param(codes, id=page.name) for page, codes in found if codes])
 
 
@@ -38,7 +42,7 @@ def test_python(codes, table, monkeypatch):
 def commands():
     """Each line of each shell block, after the block's exports."""
     for page in PAGES:
-        for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.M | re.S):
+        for block in blocks_of(page, "sh"):
             lines = [line.partition(" #")[0].strip() for line in block.replace("\\\n", "").splitlines()]
             exports = [line for line in lines if line.startswith("export ")]
             for line in [line for line in lines if line not in exports]:
@@ -52,7 +56,7 @@ def small_clone(tmp_path):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("results"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, tmp_path)
-    example = re.search(r"(.*)\n```", (ROOT / "docs/tuning.md").read_text().partition("```jsonl")[2])[1]
+    example = blocks_of(ROOT / "docs/tuning.md", "jsonl")[0].splitlines()[-1]
     for path in (tmp_path / "calls.jsonl", *tmp_path.glob("perf/*.jsonl")):
         path.write_text(example)
     (tmp_path / "perf/results").mkdir()
@@ -85,7 +89,8 @@ def test_shell(command, small_clone):
         ["sh", "-ec", command], cwd=small_clone, env=settings, capture_output=True, text=True, timeout=600
     )
     if not ON_GPU and re.search(r"perf/|tritonops (tune|bench)", command):
-        assert done.returncode and "needs an NVIDIA GPU" in done.stderr, done.stdout + done.stderr
+        status = 1 if re.search(r"perf/(host|models)", command) else 2  # an exception, or the command line's refusal
+        assert done.returncode == status and "needs an NVIDIA GPU" in done.stderr, done.stdout + done.stderr
         return
     assert done.returncode == 0, done.stdout + done.stderr
     if folder := re.search(r"--out (\w+)", command):

@@ -220,7 +220,8 @@ def test_a_call_that_fuses_at_any_size_compiles_once(monkeypatch):
     for side in (4, 40):
         x = randn(2, 3, side, side + 2)
         assert torch.equal(compiled(x), model.function(x))
-    assert len(graphs) == 1
+    assert len(graphs) == 1 and not launched
+    assert launches_of(model, x) == 2  # uncompiled, both calls are ours
 
 
 def test_a_graph_break_and_a_compiled_part(twins, monkeypatch):

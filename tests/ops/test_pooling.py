@@ -181,6 +181,7 @@ def test_many_long_rows(length, dtype):
     compare(lambda x: T.adaptive_max_pool1d(x, 1), lambda x: F.adaptive_max_pool1d(x, 1), x, bit_exact=True)
     assert_same_bits(T.adaptive_max_pool1d(x, 1), F.adaptive_max_pool1d(exact(x), 1))
     assert_near(T.adaptive_avg_pool1d(x, 1), exact(x).mean(2, True))
+    assert launched == ["reduce_kernel", "gather_kernel", "reduce_kernel", "reduce_kernel"]
 
 
 @pytest.mark.parametrize("last", [False, True])

@@ -52,7 +52,7 @@ def along_rows(task: Task, rule: Rule, longest: int, is_partial: bool) -> Tile:
 
 def down_columns(task: Task, rule: Rule, longest: int) -> Tile:
     columns, full = task.target.shape[-1], VECTOR_BYTES // task.source.dtype.itemsize
-    vector, megabytes = math.gcd(full, columns), task.source.numel // full >> 16
+    vector, megabytes = math.gcd(full, columns), task.source.numel * task.source.dtype.itemsize // 2**20
     few = task.target.numel < full << 15  # the outputs alone cannot keep enough loads in flight
     if rule.kind == "adaptive":  # its sizes change with every shape, so it gets fewer classes, and fewer kernels
         vector, few = 1 if columns % full else full, few and longest > 64
