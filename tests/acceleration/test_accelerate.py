@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tritonops as T
 from tests.harness import DEVICE, ON_GPU, assert_near, launched, python, randn
-from tritonops.acceleration import inductor
+from tritonops.acceleration import inductor, models, scope
 
 
 class DoubledPool(nn.AvgPool2d):
@@ -127,13 +127,35 @@ def test_other_threads_are_untouched(twins):
     assert launches_of(T.accelerate(Lambda(meanwhile)), images()) == 1
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+CLONES = [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+
+
+@pytest.mark.parametrize("clone", CLONES)
 def test_a_copy_uses_its_own_weights(twins, clone):
     plain, fast = twins
     twin = clone(fast)
     nn.init.zeros_(fast.features[0].weight)
     assert_same_training(plain, twin, images())
     assert launched and launches_of(T.restore(twin), images()) == 0
+
+
+@pytest.mark.parametrize("clone", CLONES)
+def test_a_copy_keeps_a_forward_wrapped_round_ours(clone):
+    model = T.accelerate(nn.AvgPool2d(2))
+    model.forward = functools.partial(model.forward)
+    for twin in (clone(model), clone(T.accelerate(model))):
+        twin.kernel_size = 3
+        assert launches_of(twin, x := images()) == 1
+        assert_near(twin(x), F.avg_pool2d(x, 3, 2))
+
+
+def test_a_model_pickled_by_0_2_loads():
+    saved = nn.MaxPool2d(2)
+    saved.forward = functools.partial(models._forward, saved, scope.run_in_scope, None)
+    saved._replicate_for_data_parallel = functools.partial(models._replicate, saved)
+    model = pickle.loads(pickle.dumps(saved))
+    assert launches_of(model, images()) == launches_of(model._replicate_for_data_parallel(), images()) == 1
+    assert launches_of(T.restore(T.accelerate(model)), images()) == 0
 
 
 def test_a_replica_runs_itself():
@@ -216,12 +238,41 @@ def test_a_call_that_fuses_at_any_size_compiles_once(monkeypatch):
     torch._dynamo.reset()
     monkeypatch.setattr(inductor, "SMALL", 200)
     graphs, model = [], T.accelerate(Lambda(lambda x: F.interpolate(F.max_pool2d(x, 2), scale_factor=2)))
-    compiled = torch.compile(model, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled = torch.compile(model, dynamic=True, backend=graph_counter(graphs))
     for side in (4, 40):
         x = randn(2, 3, side, side + 2)
         assert torch.equal(compiled(x), model.function(x))
     assert len(graphs) == 1 and not launched
     assert launches_of(model, x) == 2  # uncompiled, both calls are ours
+
+
+def graph_counter(graphs):
+    return lambda graph, _: graphs.append(graph) or graph
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_many_models_do_not_share_a_recompile_limit(breaks, monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setattr(inductor, "SMALL", 0)
+    for number in range(torch._dynamo.config.recompile_limit + 2):
+        pause, names = "torch._dynamo.graph_break()" if breaks else "pass", {"torch": torch, "F": F}
+        exec(f"def forward_{number}(self, x):\n x = -x\n {pause}\n return F.max_pool2d(x, 4, 1)", names)
+        model, graphs = type(f"Model{number}", (nn.Module,), {"forward": names[f"forward_{number}"]})(), []
+        compiled = torch.compile(T.accelerate(model), fullgraph=not breaks, backend=graph_counter(graphs))
+        x = images(2 + number)
+        assert launches_of(compiled, x) == 1 and torch.equal(compiled(x), F.max_pool2d(-x, 4, 1))
+        assert len(graphs) == 1 + breaks and "tritonops." in graphs[-1].code
+        assert not any("SymInt" in graph.code for graph in graphs)  # another model's batch is no reason to go dynamic
+
+
+def test_equal_blocks_compile_once(monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setattr(inductor, "SMALL", 0)
+    model, graphs = T.accelerate(nn.Sequential(*(Lambda(nn.AvgPool2d(5, 1, 2)) for _ in range(4)))), []
+    backend = graph_counter(graphs)
+    for block in model:
+        block.compile(fullgraph=True, backend=backend)
+    assert launches_of(model, images()) == 4 and len(graphs) == 1
 
 
 def test_a_graph_break_and_a_compiled_part(twins, monkeypatch):

@@ -1,32 +1,29 @@
-"""`accelerate` and `restore`."""
+"""`accelerate` and `restore`: they set and remove a `forward` on instances."""
 
 import functools
 import inspect
 from collections.abc import Callable
+from types import CodeType, MethodType
 from typing import Any, TypeVar
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-import tritonops.nn
-from tritonops.acceleration.routing import ROUTES
-from tritonops.acceleration.scope import run_in_scope, run_watched, swaps, thread
+from tritonops.acceleration.parts import LAYERS, holds_function, parts_to_scope
+from tritonops.acceleration.scope import run_in_scope, run_watched, swaps, thread, traced_scope
 from tritonops.ops.pooling import TORCH_POOLS
 from tritonops.runtime.signatures import recall
 
 Model = TypeVar("Model", bound=nn.Module)
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # they have no forward
-_LAYERS = {name: layer for name, layer in vars(tritonops.nn).items() if name in nn.modules.__all__}
+Run = Callable[..., Any]  # `run_in_scope` or `run_watched`
 # torch's pooling layer -> (the operator, the attributes that are its arguments)
 _POOLS = {
-    getattr(nn, name): (TORCH_POOLS[layer.function], layer.keywords)
-    for name, layer in _LAYERS.items()
-    if "Pool" in name
+    getattr(nn, name): (TORCH_POOLS[layer.function], layer.keywords) for name, layer in LAYERS.items() if "Pool" in name
 }
-_NAMES = frozenset(name for name, _ in ROUTES.values())
 
 
-def _forward(module: nn.Module, run: Callable[..., Any], earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
+# Users' pickles name `_forward`, `_replicate` and `_install`.
+def _forward(module: nn.Module, run: Run, earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`earlier` is a `forward` that was already set on the instance, or None."""
     if earlier is not None:
         return run(earlier, *args, **kwargs)
@@ -39,36 +36,58 @@ def _forward(module: nn.Module, run: Callable[..., Any], earlier: Any, /, *args:
     return run(type(module).forward, module, *args, **kwargs)
 
 
-def _replicate(module: nn.Module) -> nn.Module:
+@functools.cache
+def _code_for(code: CodeType, module: str, name: str) -> CodeType:
+    """Dynamo counts recompilations, and learns which sizes vary, by code object: each class needs its own."""
+    return code.replace(co_name=f"accelerated_{module}_{name}".replace(".", "_"))
+
+
+def _method(module: nn.Module, run: Run) -> MethodType:
+    """Dynamo guards a partial by identity and in Python, so equal blocks would each compile, and run slower."""
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            return _forward(self, run, None, *args, **kwargs)
+        with traced_scope():
+            return type(self).forward(self, *args, **kwargs)
+
+    forward.__code__ = _code_for(forward.__code__, type(module).__module__, type(module).__name__)
+    vars(forward).update(__wrapped__=type(module).forward, scoped_by=run)  # the first is for inspect.signature
+    return MethodType(forward, module)
+
+
+def _settings(module: nn.Module) -> tuple[Any, ...] | None:
+    """(run, earlier), if the module is accelerated."""
+    forward: Any = vars(module).get("forward")
+    if inspect.ismethod(forward) and hasattr(forward, "scoped_by"):
+        return forward.scoped_by, None
+    return forward.args[1:] if getattr(forward, "func", None) is _forward else None
+
+
+def _replicate(module: nn.Module, *settings: Any) -> nn.Module:
     """DataParallel copies attributes, which would leave the replica running the original."""
     replica = type(module)._replicate_for_data_parallel(module)
-    _install(replica, *module.forward.args[1:])  # type: ignore[attr-defined]
+    _install(replica, *(_settings(module) or settings))
     return replica
 
 
-def _install(module: nn.Module, run: Callable[..., Any], earlier: Any) -> None:
-    # A partial holds the module as data, so deepcopy and pickle bind it to the copy.
-    forward = functools.partial(_forward, module, run, earlier)
-    forward.__wrapped__ = earlier or type(module).forward.__get__(module)  # type: ignore[attr-defined]  # for inspect.signature
-    forward.__name__ = "forward"  # type: ignore[attr-defined]
-    vars(module).update(forward=forward, _replicate_for_data_parallel=functools.partial(_replicate, module))
+class _Reinstalling(functools.partial[nn.Module]):
+    """A method is pickled as a look-up by name. This is loaded just before it, and sets what it will find."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _install, self.args
 
 
-def _is_accelerated(module: nn.Module) -> bool:
-    return getattr(vars(module).get("forward"), "func", None) is _forward
-
-
-def _holds_function(module: nn.Module) -> bool:
-    held = (value.func if isinstance(value, functools.partial) else value for value in vars(module).values())
-    return any(inspect.isroutine(value) and value in ROUTES for value in held)
-
-
-def _names_our_functions(kind: type) -> bool:
-    if any(base.__name__ in _LAYERS for base in kind.__mro__):
-        return True
-    own = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
-    methods = (method for base in own for method in vars(base).values() if inspect.isfunction(method))
-    return any(not _NAMES.isdisjoint(method.__code__.co_names) for method in methods)
+def _install(module: nn.Module, run: Run, earlier: Any) -> Callable[[], nn.Module]:
+    forward: Any
+    if earlier is None:
+        forward, replicate = _method(module, run), _Reinstalling(_replicate, module, run, None)
+    else:  # a partial holds both as data, so deepcopy and pickle bind it to the copy
+        forward, replicate = (functools.partial(target, module, run, earlier) for target in (_forward, _replicate))
+        vars(forward).update(__wrapped__=earlier, __name__="forward")
+    vars(module).pop("forward", None)
+    vars(module).update(_replicate_for_data_parallel=replicate, forward=forward)  # in this order, for pickle
+    return replicate
 
 
 def _check(model: object) -> None:
@@ -80,25 +99,18 @@ def accelerate(model: Model) -> Model:
     """In place: the model's modules, and its torch.nn.functional calls, use our ops."""
     _check(model)
     swaps.forget()
-    root = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
-    # A scope covers all that runs inside it. The others serve a part that is called on its own, and
-    # are few because each costs every call of its module about a microsecond.
-    parts = {child for child in root.children() if list(child.children()) and not isinstance(child, _CONTAINERS)}
-    for module in root.modules():
-        holds = _holds_function(module)
-        wanted = holds or module is root or module in parts or _names_our_functions(type(module))
-        if wanted and not _is_accelerated(module) and not hasattr(module, "_orig_mod"):
-            _install(module, run_watched if holds else run_in_scope, vars(module).get("forward"))
-        parts |= {module._orig_mod} if hasattr(module, "_orig_mod") else set()
+    for module in parts_to_scope(model):
+        if _settings(module) is None:
+            _install(module, run_watched if holds_function(module) else run_in_scope, vars(module).get("forward"))
     return model
 
 
 def restore(model: Model) -> Model:
     """Undoes `accelerate`."""
     _check(model)
-    for module in filter(_is_accelerated, model.modules()):
-        earlier = vars(module).pop("forward").args[2]
-        del vars(module)["_replicate_for_data_parallel"]
-        if earlier is not None:
-            vars(module)["forward"] = earlier
+    for module in model.modules():
+        if settings := _settings(module):
+            del vars(module)["forward"], vars(module)["_replicate_for_data_parallel"]
+            if settings[1] is not None:
+                vars(module)["forward"] = settings[1]
     return model

@@ -72,9 +72,10 @@ def route(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     return perform_watched(name, call, (x,))
 
 
-def route_compiled(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`route` as Dynamo traces it."""
-    name, ours = ROUTES[theirs]
+def route_compiled(
+    theirs: Callable[..., Any], name: str, ours: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """`route` as Dynamo traces it. Reading ROUTES from this module too would cost a guard in Python."""
     x = _first_tensor(args, kwargs)
     if _why_torch(x) is not None or (not is_exporting() and why_inductor(name, (x,))):
         return theirs(*args, **kwargs)

@@ -5,6 +5,7 @@ functions themselves, for just as long as some thread is inside. Other threads p
 through. Under Dynamo a mode costs only its guards at run time, and there we use one.
 """
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -83,14 +84,20 @@ class _Mode(TorchFunctionMode):
         kwargs = kwargs or {}
         if func not in ROUTES:
             return func(*args, **kwargs)
-        return route_compiled(func, args, kwargs) if is_dynamo_compiling() else _route_once(func, args, kwargs)
+        if is_dynamo_compiling():
+            return route_compiled(func, *ROUTES[func], args, kwargs)
+        return _route_once(func, args, kwargs)
+
+
+def traced_scope() -> contextlib.AbstractContextManager[Any]:
+    """The scope as Dynamo traces it."""
+    is_inside = any(isinstance(mode, _Mode) for mode in _get_current_function_mode_stack())
+    return contextlib.nullcontext() if is_inside else _Mode()
 
 
 def run_in_scope(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
-        if any(isinstance(mode, _Mode) for mode in _get_current_function_mode_stack()):
-            return function(*args, **kwargs)
-        with _Mode():
+        with traced_scope():
             return function(*args, **kwargs)
     if thread.routes:
         return function(*args, **kwargs)
