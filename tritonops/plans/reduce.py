@@ -44,7 +44,7 @@ def _choose_spec(plan: Plan, task: Task, longest: int, is_partial: bool) -> tupl
     name = f"{reduction.kind} {rule.kind} {tile.place}{' sliced' * (len(axes) > 1)} {type_tag(*task.buffers)}"
     shape_class = f"{name} vector={tile.ragged or tile.width} length={tile.length}"
     choice = plan.choose("reduce", shape_class, CONFIGS, tile.default, fits)
-    sizes = block_of(choice), choice.kwargs["TAPS"], tile.vector, _UNROLL if tile.unrolled else 1, tile.ragged
+    sizes = block_of(choice), choice.kwargs["TAPS"], tile.vector, _UNROLL, tile.ragged
     return ReduceSpec(*sizes, axes[0], rule, reduction, task.fill), choice.num_warps, tile.width
 
 

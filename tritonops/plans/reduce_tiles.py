@@ -27,7 +27,6 @@ class Tile(NamedTuple):
     vector: int = 1  # outputs per lane
     width: int = 1  # of aligned loads
     ragged: int = 0  # see ReduceSpec
-    unrolled: bool = True
 
 
 def along_rows(task: Task, rule: Rule, longest: int, is_partial: bool) -> Tile:
@@ -47,7 +46,7 @@ def along_rows(task: Task, rule: Rule, longest: int, is_partial: bool) -> Tile:
     place = "inner few" if size == 3 and not many else "inner"
     if is_aligned:
         return Tile(place, length, default, width=full)
-    return Tile(place, length, default, ragged=full * (is_row and size >= 2), unrolled=size >= 2 or rule != WHOLE)
+    return Tile(place, length, default, ragged=full * (is_row and size >= 2))
 
 
 def down_columns(task: Task, rule: Rule, longest: int) -> Tile:
