@@ -19,7 +19,6 @@ from tritonops.runtime.launch import Divisor, Multiple, strides_for
 from tritonops.runtime.plan import Plan, config
 
 MAX_UNROLLED_SIZE = 33
-_OVERLAP_FROM = 1 << 22  # elements; below this a second stream costs the host more than it saves
 
 # CHANNELS: per lane. BYTES: the widest access.
 CONFIGS = [
@@ -39,9 +38,10 @@ def window_reach(size: int, channels: int) -> tuple[int, int]:
 
 @functools.lru_cache(256)
 def _spec(
-    choice: Any, rank: int, axis: int, width: int, reach: tuple[int, int], beta: float, positive: bool, backward: bool
+    tile: tuple[int, int, int], rank: int, axis: int, reach: tuple[int, int], beta: float, positive: bool, backward: bool
 ) -> LrnSpec:
-    (behind, ahead), run, split = reach, choice.kwargs["CHANNELS"], axis == rank - 1
+    """tile: (lanes per program, channels per lane, the width of an access)."""
+    (block, run, width), (behind, ahead), split = tile, reach, axis == rank - 1
 
     def patch(channels: Sequence[int], width: int = width) -> Patch:
         step = [run if other == axis else width if other == rank - 1 else 1 for other in range(rank)]
@@ -60,7 +60,7 @@ def _spec(
     x_cells, grad_cells = (tuple(places(part)[j] for j in scaled) for part in (x, grad))
     programs = squares.program(square_sums), spread.program(spread_sums)
     # Narrow stores go as one run, which Triton shuffles so that a warp writes whole sectors.
-    patches, block = (x, grad, patch(range(run), run if split and width < 4 else width)), 32 * choice.num_warps
+    patches = x, grad, patch(range(run), run if split and width < 4 else width)
     return LrnSpec(block, axis, beta, positive, *patches, tuple(scaled), x_cells, grad_cells, *programs, -scaled[0])
 
 
@@ -87,7 +87,10 @@ def _launch(plan: Plan, axis: int, buffers: Sequence[Any], attrs: Any, scans: Se
             "lrn", f"{name} size={attrs.size} {type_tag(target)} vector={vector}", CONFIGS, choice, fits
         )
     width, positive = width_of(choice.kwargs), attrs.k > 1e-30 and attrs.alpha >= 0
-    spec = _spec(choice, len(target.shape), axis, width, reach, attrs.beta, positive, backward)
+    run, block = min(choice.kwargs["CHANNELS"], triton.next_power_of_2(target.shape[axis])), 32 * choice.num_warps
+    if target.shape[axis] <= 4 and not scans:  # a thread with so few channels takes several lanes
+        block *= max(1, (4 if backward else 8) // (run if split else run * width))
+    spec = _spec((block, run, width), len(target.shape), axis, reach, attrs.beta, positive, backward)
     counts = [ceil_div(size, step) for size, step in zip(target.shape, spec.target.step, strict=True)]
     if scans:
         del counts[axis]
@@ -107,11 +110,10 @@ def add_lrn(plan: Plan, x: Buffer, grad: Buffer | None, target: Buffer, attrs: A
 
 def _add_scan(plan: Plan, source: Buffer, measures: Buffer, backward: bool) -> None:
     _, channels, pixels = source.shape
-    programs = ceil_div(measures.numel, 128)
-    if source.numel >= _OVERLAP_FROM:
-        name = f"{'backward' if backward else 'forward'} {type_tag(source)}"
-        programs = min(programs, plan.choose("lrn_scan", name, SCAN_CONFIGS, config(PROGRAMS=256)).kwargs["PROGRAMS"])
-        plan.overlap_next_two()
+    name = f"{'backward' if backward else 'forward'} {type_tag(source)}"
+    choice = plan.choose("lrn_scan", name, SCAN_CONFIGS, config(PROGRAMS=256))
+    programs = min(ceil_div(measures.numel, 128), choice.kwargs["PROGRAMS"])
+    plan.overlap_next_two()
     arguments = (measures.numel, channels, Divisor(pixels))
     plan.launch(lrn_scan_kernel, programs, 4, (source, measures), arguments, (128, backward))
 

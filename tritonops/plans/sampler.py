@@ -108,7 +108,9 @@ class _Sampling:
         tile = sizes["CHANNELS"], orders, weights, slopes, self.across, bool(sizes["MERGE"])
         self.spec = SamplerSpec(where, attrs.mode, attrs.padding, *tile)
         self.layout, self.programs = _pixel_layout(where, self.samples, attrs.size, attrs.source == "theta")
-        self.shares = max(1, min(_ENOUGH_PROGRAMS // self.programs, self.channels // (2 * sizes["CHANNELS"])))
+        # Shares cost a backward its partial sums. A planar forward gains from them for longer.
+        enough = _ENOUGH_PROGRAMS * (4 if name == "forward" and not self.across else 1)
+        self.shares = max(1, min(enough // self.programs, self.channels // (2 * sizes["CHANNELS"])))
 
     def stage(self, x: Buffer) -> Buffer:
         if not self.staged:
