@@ -275,6 +275,15 @@ def test_equal_blocks_compile_once(monkeypatch):
     assert launches_of(model, images()) == 4 and len(graphs) == 1
 
 
+def test_a_class_patched_afterwards_runs_as_patched(monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setattr(inductor, "SMALL", 0)
+    model, x = T.accelerate(Lambda(abs)), images()
+    monkeypatch.setattr(Lambda, "forward", lambda _, x: F.max_pool2d(x, 4, 1))
+    for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        assert launches_of(run, x) == 1 and torch.equal(run(x), F.max_pool2d(x, 4, 1))
+
+
 def test_a_graph_break_and_a_compiled_part(twins, monkeypatch):
     def broken(x):
         x = F.max_pool2d(x, 3, 1)

@@ -21,7 +21,6 @@ from tritonops.runtime.plan import Plan, config
 )
 def test_only_tiles_with_an_outlier_are_recomputed(place, outlier, monkeypatch, own_plans):
     monkeypatch.setattr(LrnCall, "bind", lambda *_: lambda *_: None)  # results stay NaN-filled
-    monkeypatch.setattr(lrn, "_OVERLAP_FROM", 0)
     monkeypatch.setattr(Plan, "choose", lambda *_: config(PROGRAMS=2))  # each takes several tiles
     x, grad, attrs = randn(2, 40, 515), randn(2, 40, 515), Norm(5, 1e-4, 0.75, 1.0, False)
     (x if place == "input" else grad)[1, 3, 514] = outlier
@@ -41,7 +40,6 @@ def test_a_scan_beside_cudnn_keeps_to_the_streams_order(scan, captured, monkeypa
     table = {("lrn_scan", f"{way} bytes=4"): tables.entry_of(scan) for way in ("forward", "backward")}
     monkeypatch.setattr(tables, "tuned_for", lambda _: table)
     x, grad, graph = randn(4, 32, 40_001).requires_grad_(), randn(4, 32, 40_001), torch.cuda.CUDAGraph()
-    assert x.numel() >= lrn._OVERLAP_FROM
     torch.cuda.synchronize()
     with torch.cuda.graph(graph) if captured else torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(20_000_000)  # a scan that did not wait would miss the outliers

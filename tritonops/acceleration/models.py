@@ -42,17 +42,26 @@ def _code_for(code: CodeType, module: str, name: str) -> CodeType:
     return code.replace(co_name=f"accelerated_{module}_{name}".replace(".", "_"))
 
 
+def _still_has(kind: type[nn.Module], forward: Any) -> bool:
+    return kind.forward is forward
+
+
+# What `torch.compiler.assume_constant_result` does, without importing Dynamo. It guards no class's `forward` itself.
+vars(_still_has)["_dynamo_marked_constant"] = True
+
+
 def _method(module: nn.Module, run: Run) -> MethodType:
     """Dynamo guards a partial by identity and in Python, so equal blocks would each compile, and run slower."""
+    original = type(module).forward
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
             return _forward(self, run, None, *args, **kwargs)
-        with traced_scope():
-            return type(self).forward(self, *args, **kwargs)
+        with traced_scope():  # a guard through the class would keep Dynamo from skipping those of unchanged modules
+            return (original if _still_has(type(self), original) else type(self).forward)(self, *args, **kwargs)
 
     forward.__code__ = _code_for(forward.__code__, type(module).__module__, type(module).__name__)
-    vars(forward).update(__wrapped__=type(module).forward, scoped_by=run)  # the first is for inspect.signature
+    vars(forward).update(__wrapped__=original, scoped_by=run)  # the first is for inspect.signature
     return MethodType(forward, module)
 
 

@@ -38,7 +38,13 @@ def window_reach(size: int, channels: int) -> tuple[int, int]:
 
 @functools.lru_cache(256)
 def _spec(
-    tile: tuple[int, int, int], rank: int, axis: int, reach: tuple[int, int], beta: float, positive: bool, backward: bool
+    tile: tuple[int, int, int],
+    rank: int,
+    axis: int,
+    reach: tuple[int, int],
+    beta: float,
+    positive: bool,
+    backward: bool,
 ) -> LrnSpec:
     """tile: (lanes per program, channels per lane, the width of an access)."""
     (block, run, width), (behind, ahead), split = tile, reach, axis == rank - 1

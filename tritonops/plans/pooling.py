@@ -56,7 +56,9 @@ def window_rules(attrs: Windows, lengths: Sequence[int], bins: Sequence[int]) ->
         return [Rule("window", *axis) for axis in fields]
     if any(all(length == factor * count > factor for length, count in axes) for factor in (2, 4)):
         return [Rule("window", length // count, length // count) for length, count in axes]
-    return [WHOLE if count == 1 else Rule("window" if count == length else "adaptive") for length, count in axes]
+    # Where a square result matches just one side, that is chance, and not worth kernels of its own.
+    resized = {count for length, count in axes if count != length}
+    return [WHOLE if count == 1 else Rule("adaptive" if count in resized else "window") for count in bins]
 
 
 def pooling_task(attrs: Windows, kind: str, source: Buffer, target: Buffer, *beside: Buffer | None) -> Task:

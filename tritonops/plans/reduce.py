@@ -7,13 +7,12 @@ import triton
 
 from tritonops.kernels.reduce import ReduceSpec, reduce_kernel
 from tritonops.plans.axes import WHOLE, ceil_div, extents_of, taps_of, type_tag
-from tritonops.plans.reduce_tiles import CONFIGS, along_rows, down_columns
+from tritonops.plans.reduce_tiles import CONFIGS, UNROLL, along_rows, down_columns
 from tritonops.plans.task import Task
 from tritonops.runtime.buffers import compute_dtype
 from tritonops.runtime.launch import Divisor, Multiple, strides_for
 from tritonops.runtime.plan import Plan
 
-_UNROLL = 4  # tiles that one turn of the loop loads
 _WAVE = 1 << 18  # threads that a large GPU runs at once
 _MOST_TURNS = 128  # of a thread's loop: past this, its running sum would lose accuracy
 
@@ -28,8 +27,8 @@ def _pieces(threads: int, turns: int, is_partial: bool) -> int:
     return least
 
 
-def _choose_spec(plan: Plan, task: Task, longest: int, is_partial: bool) -> tuple[ReduceSpec, int, int]:
-    """(spec, warps, the width of aligned loads)."""
+def _choose_spec(plan: Plan, task: Task, longest: int, is_partial: bool) -> tuple[ReduceSpec, triton.Config, int]:
+    """(spec, its config, the width of aligned loads)."""
     axes, rule, reduction = task.axes, task.rules[task.axes[0]], task.reduction
     innermost = axes[-1] == len(task.rules) - 1
     tile = along_rows(task, rule, longest, is_partial) if innermost else down_columns(task, rule, longest)
@@ -38,14 +37,14 @@ def _choose_spec(plan: Plan, task: Task, longest: int, is_partial: bool) -> tupl
         return int(32 * choice.num_warps * choice.kwargs["HELD"] // (choice.kwargs["TAPS"] * tile.vector))
 
     def fits(choice: triton.Config) -> bool:
-        least = max(tile.ragged, 0 if rule == WHOLE else longest / (_UNROLL * _MOST_TURNS))
+        least = max(tile.ragged, 0 if rule == WHOLE else longest / (UNROLL * _MOST_TURNS))
         return block_of(choice) >= 1 and least <= choice.kwargs["TAPS"] < 2 * longest
 
     name = f"{reduction.kind} {rule.kind} {tile.place}{' sliced' * (len(axes) > 1)} {type_tag(*task.buffers)}"
     shape_class = f"{name} vector={tile.ragged or tile.width} length={tile.length}"
     choice = plan.choose("reduce", shape_class, CONFIGS, tile.default, fits)
-    sizes = block_of(choice), choice.kwargs["TAPS"], tile.vector, _UNROLL, tile.ragged
-    return ReduceSpec(*sizes, axes[0], rule, reduction, task.fill), choice.num_warps, tile.width
+    sizes = block_of(choice), choice.kwargs["TAPS"], tile.vector, choice.kwargs.get("UNROLL", UNROLL), tile.ragged
+    return ReduceSpec(*sizes, axes[0], rule, reduction, task.fill), choice, tile.width
 
 
 def add_reduce(plan: Plan, task: Task, is_partial: bool = False) -> None:
@@ -54,25 +53,27 @@ def add_reduce(plan: Plan, task: Task, is_partial: bool = False) -> None:
     axis, rule, lengths = axes[0], rules[axes[0]], [source.shape[axis] for axis in axes]
     length, bins = math.prod(lengths), target.shape[axis]
     longest = min(taps_of(rule, length, bins), length)
-    spec, warps, width = _choose_spec(plan, task, longest, is_partial)
-    per_turn, rest = spec.taps * _UNROLL, None
+    spec, choice, width = _choose_spec(plan, task, longest, is_partial)
+    warps, per_turn, rest = choice.num_warps, spec.taps * UNROLL, None
+    span = longest  # the most taps of one output: a window's, or else a piece's
     threads, turns = ceil_div(target.numel * 32 * warps, spec.block * spec.vector), ceil_div(longest, per_turn)
     if rule == WHOLE and (pieces := _pieces(threads, turns, is_partial)) > 1:
-        longest = ceil_div(ceil_div(turns, pieces) * per_turn, width) * width
-        shape = (*target.shape[:axis], ceil_div(length, longest), *target.shape[axis + 1 :])
+        span = ceil_div(ceil_div(turns, pieces) * per_turn, width) * width
+        shape = (*target.shape[:axis], ceil_div(length, span), *target.shape[axis + 1 :])
         target = plan.empty(shape, source.dtype if reduction.kind == "max" else compute_dtype(source.dtype))
-        codes, radix = task.beside_target and plan.empty(shape, task.beside_target.dtype), (task.radix or 1) * longest
+        codes, radix = task.beside_target and plan.empty(shape, task.beside_target.dtype), (task.radix or 1) * span
         rest = task._replace(source=target, beside_source=codes, reduction=replace(reduction, power=None), radix=radix)
         task = task._replace(target=target, beside_target=codes, scale=task.scale and 1.0)  # None is a new kernel
         spec = replace(spec, reduction=replace(reduction, root=None))
 
     counts, of = [*target.shape[:-1], target.shape[-1] // spec.vector], width // spec.vector  # a row's alignment
     lanes, adaptive = math.prod(counts), rule.kind == "adaptive"
-    windows = Divisor(bins) if adaptive else Multiple(longest, of) if rule == WHOLE else None
-    window = extents_of(lengths), Multiple(length, of), windows, ceil_div(longest, spec.taps)
+    windows = Divisor(bins) if adaptive else Multiple(span, of) if rule == WHOLE else None
+    window = extents_of(lengths), Multiple(length, of), windows, ceil_div(span, spec.taps)
     inner_codes = task.beside_source and task.radix
     arguments = (lanes, extents_of(counts), strides_for(source, width), *window, inner_codes, task.scale)
-    reach = (length + 1) * (bins + 1) if adaptive else longest * (task.radix or 1)
-    plan.launch(reduce_kernel, ceil_div(lanes, spec.block), warps, task.buffers, arguments, spec, reach=reach)
+    reach = (length + 1) * (bins + 1) if adaptive else span * (task.radix or 1)
+    programs, registers = ceil_div(lanes, spec.block), choice.kwargs.get("REGISTERS")
+    plan.launch(reduce_kernel, programs, warps, task.buffers, arguments, spec, reach=reach, registers=registers)
     if rest is not None:
         add_reduce(plan, rest.merged(), True)

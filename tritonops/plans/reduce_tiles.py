@@ -18,6 +18,16 @@ CONFIGS = [
     for held, warps in ((4, 4), (8, 4), (16, 4), (4, 8), (8, 8), (8, 16))
     if 32 * warps * held >= taps
 ]
+UNROLL = 4  # tiles that one turn of the loop loads, unless a config says
+
+
+def _roomy(warps: int, taps: int, held: int, unroll: int) -> triton.Config:
+    """Short of REGISTERS, the assembler makes a turn's loads wait for each other."""
+    return config(warps, TAPS=taps, HELD=held, UNROLL=unroll, REGISTERS=128)
+
+
+CONFIGS += [_roomy(warps, taps, 4, 8) for warps, taps in ((4, 32), (4, 64), (4, 512), (8, 1024))]
+CONFIGS += [_roomy(4, 16, 8, UNROLL), _roomy(16, 64, 8, UNROLL)]
 
 
 class Tile(NamedTuple):
@@ -34,7 +44,8 @@ def along_rows(task: Task, rule: Rule, longest: int, is_partial: bool) -> Tile:
     if is_partial:  # too short a time to be worth more than one kernel
         return Tile("inner few", "short", config(TAPS=64, HELD=4))
     source, rows, full = task.source, task.target.numel, VECTOR_BYTES // task.source.dtype.itemsize
-    bounds = (64 if rule.kind == "adaptive" else 16, 128, 1024 if rows >= 4096 else 256, 4096 if rows >= 1024 else 1024)
+    medium = 1024 if rows >= 4096 else 512 if len(task.axes) > 1 else 256
+    bounds = (64 if rule.kind == "adaptive" else 16, 128, medium, 4096 if rows >= 1024 else 1024)
     size = sum(longest > bound for bound in bounds)
     length = ("tiny", "short", "medium", "long", "huge")[size]
     default = config(8 if size >= 3 else 4, TAPS=4 << 2 * size, HELD=4)
@@ -43,6 +54,8 @@ def along_rows(task: Task, rule: Rule, longest: int, is_partial: bool) -> Tile:
     is_aligned = is_row and rule == WHOLE and source.vector == full and longest >= 64 and (size < 2 or many)
     if many:
         default = config(TAPS=64 if task.beside_target and full > 4 else 512, HELD=4)
+    elif rule == WHOLE and (size == 4 or (size == 2 and full == 4)):
+        default = _roomy(default.num_warps, default.kwargs["TAPS"], 4, 8)
     place = "inner few" if size == 3 and not many else "inner"
     if is_aligned:
         return Tile(place, length, default, width=full)
@@ -62,9 +75,10 @@ def down_columns(task: Task, rule: Rule, longest: int) -> Tile:
     elif columns < 8 and longest > 256:
         length, default = "narrow", config(8, TAPS=256, HELD=4)
     elif megabytes < 8:
-        length, default = "short", config(TAPS=32, HELD=4)
+        length, default = "short", _roomy(4, 32, 4, 8) if rule == WHOLE else config(TAPS=32, HELD=4)
     elif vector == 8 and megabytes >= 64 and longest > 1024:
-        length, default = "long", config(8, TAPS=64, HELD=8)
+        length, default = "long", config(16 if task.reduction.kind == "max" else 8, TAPS=64, HELD=8)
+        default = _roomy(16, 64, 8, UNROLL) if task.beside_target else default
     else:
-        length, default = "medium", config(TAPS=16, HELD=4 if vector >= 4 else 8)
+        length, default = "medium", config(TAPS=16, HELD=4) if vector >= 4 else _roomy(4, 16, 8, UNROLL)
     return Tile("outer" + " few" * few, length, default, vector, vector)

@@ -102,6 +102,7 @@ class Source(NamedTuple):
     constants: tuple[tuple[tuple[int, ...], Any], ...]
     divisibility: tuple[tuple[tuple[int, ...], int], ...]
     num_warps: int
+    registers: int | None = None  # per thread; by default the assembler saves them, for more resident warps
 
     def compile(self, capability: int) -> CompiledKernel:
         make_triton_cache_writable()
@@ -112,7 +113,7 @@ class Source(NamedTuple):
         constants = {path: _traced(value) for path, value in sorted(self.constants, key=lambda item: -len(item[0]))}
         source = ASTSource(kernel, signature, constants, attrs)
         # Fused multiply-adds are the default until Triton 3.10, and 3.9 warns unless asked for them.
-        options = {"num_warps": self.num_warps, "num_stages": 1, "enable_fp_fusion": True}
+        options = {"num_warps": self.num_warps, "maxnreg": self.registers, "num_stages": 1, "enable_fp_fusion": True}
         return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
@@ -146,6 +147,7 @@ class Launch:
         arguments: tuple[Any, ...],
         spec: Any,
         reach: int = 0,  # the largest number that the kernel computes, where it passes the offsets
+        registers: int | None = None,
     ) -> None:
         self.kernel, self.buffers, self.spec = kernel, buffers, spec
         self.grid = (programs, 1) if isinstance(programs, int) else programs
@@ -156,10 +158,8 @@ class Launch:
         self._divisibility: list[tuple[tuple[int, ...], int]] = []
         types, values = self._describe((*buffers, *arguments, Static(spec)), ())
         self._types, self._values = types[len(buffers) :], values[len(buffers) :]
-        function = kernel.fn
-        self.source = Source(
-            function.__module__, function.__name__, types, tuple(self._constants), tuple(self._divisibility), num_warps
-        )
+        function, hints = kernel.fn, (tuple(self._constants), tuple(self._divisibility))
+        self.source = Source(function.__module__, function.__name__, types, *hints, num_warps, registers)
 
     def _describe(self, argument: Any, path: tuple[int, ...]) -> tuple[Any, Any]:
         """(Triton's type, the value to pass)."""

@@ -87,10 +87,10 @@ class Plan:
         self.choices.append(Choice(key, configs, fits, chosen))
         return chosen
 
-    def launch(self, kernel: Any, programs: Any, num_warps: int, *arguments: Any, reach: int = 0) -> None:
+    def launch(self, kernel: Any, programs: Any, num_warps: int, *arguments: Any, **options: Any) -> None:
         """`arguments` are a Launch's buffers, run-time arguments and spec."""
         if programs:
-            self.steps.append(Launch(kernel, programs, num_warps, *arguments, reach=reach))  # type: ignore[misc]
+            self.steps.append(Launch(kernel, programs, num_warps, *arguments, **options))
 
     def overlap_next_two(self) -> None:
         """Lets the next two steps run at once."""
