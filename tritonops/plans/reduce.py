@@ -54,7 +54,8 @@ def add_reduce(plan: Plan, task: Task, is_partial: bool = False) -> None:
     length, bins = math.prod(lengths), target.shape[axis]
     longest = min(taps_of(rule, length, bins), length)
     spec, choice, width = _choose_spec(plan, task, longest, is_partial)
-    warps, per_turn, rest = choice.num_warps, spec.taps * UNROLL, None
+    # A longer turn takes no longer, unless its elements are wide.
+    warps, per_turn, rest = choice.num_warps, spec.taps * (spec.unroll if source.dtype.itemsize < 4 else UNROLL), None
     span = longest  # the most taps of one output: a window's, or else a piece's
     threads, turns = ceil_div(target.numel * 32 * warps, spec.block * spec.vector), ceil_div(longest, per_turn)
     if rule == WHOLE and (pieces := _pieces(threads, turns, is_partial)) > 1:

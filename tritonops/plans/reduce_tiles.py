@@ -54,8 +54,10 @@ def along_rows(task: Task, rule: Rule, longest: int, is_partial: bool) -> Tile:
     is_aligned = is_row and rule == WHOLE and source.vector == full and longest >= 64 and (size < 2 or many)
     if many:
         default = config(TAPS=64 if task.beside_target and full > 4 else 512, HELD=4)
-    elif rule == WHOLE and (size == 4 or (size == 2 and full == 4)):
-        default = _roomy(default.num_warps, default.kwargs["TAPS"], 4, 8)
+    elif rule == WHOLE and size == 4:
+        default = _roomy(4, 512, 4, 8) if task.beside_target else _roomy(8, 1024, 4, 8)
+    elif rule == WHOLE and size == 2 and full == 4:
+        default = _roomy(4, 64, 4, 8)
     place = "inner few" if size == 3 and not many else "inner"
     if is_aligned:
         return Tile(place, length, default, width=full)
@@ -75,7 +77,7 @@ def down_columns(task: Task, rule: Rule, longest: int) -> Tile:
     elif columns < 8 and longest > 256:
         length, default = "narrow", config(8, TAPS=256, HELD=4)
     elif megabytes < 8:
-        length, default = "short", _roomy(4, 32, 4, 8) if rule == WHOLE else config(TAPS=32, HELD=4)
+        length, default = "short", config(TAPS=32, HELD=4)
     elif vector == 8 and megabytes >= 64 and longest > 1024:
         length, default = "long", config(16 if task.reduction.kind == "max" else 8, TAPS=64, HELD=8)
         default = _roomy(16, 64, 8, UNROLL) if task.beside_target else default
