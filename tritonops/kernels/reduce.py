@@ -62,7 +62,7 @@ def _fold(source: tl.tensor, window: tl.tuple, INTO: tl.constexpr, SPEC: tl.cons
     SHAPE: tl.constexpr = (SPEC.block, SPEC.taps, SPEC.vector)
     so_far = tl.full(SHAPE, 0 if INTO == "sum" else SPEC.fill, widen(tl.zeros([], source.dtype.element_ty)).dtype)
     held, done = (so_far, tl.zeros(SHAPE, longest.dtype)), tl.zeros_like(longest)
-    along, origin = tl.arange(0, SPEC.taps)[None, :, None], first
+    along, origin, strides = tl.arange(0, SPEC.taps)[None, :, None], first, window[0][3]
     if SPEC.ragged:  # whole vectors, between a head in round -1 and a tail
         unaligned = _tap_offset(first, window, SPEC)
         aligned = (unaligned + (SPEC.ragged - 1)) // SPEC.ragged * SPEC.ragged
@@ -72,13 +72,16 @@ def _fold(source: tl.tensor, window: tl.tuple, INTO: tl.constexpr, SPEC: tl.cons
         head = tl.load(source + (aligned + before), (origin + before >= first) & (origin + before < end), SPEC.fill)
         tail = tl.load(source + (aligned + after), (after >= count) & (origin + after < end), SPEC.fill)
     while done < longest:
-        values = ()
+        values, lead = (), along + done * SPEC.taps
+        # One address serves a turn, if its tiles are evenly spaced.
+        leading = source + (aligned + lead if SPEC.ragged else _tap_offset(first + lead, window, SPEC))
         for i in tl.static_range(SPEC.unroll):
-            step = along + (done + i) * SPEC.taps
-            if SPEC.ragged:
-                values += (tl.load(source + (aligned + step), step < count, SPEC.fill),)
+            step = lead + i * SPEC.taps
+            if len(strides) == 1:
+                pointers = leading + i * SPEC.taps * (SPEC.rule.dilation * strides[0])
             else:
-                values += (tl.load(source + _tap_offset(first + step, window, SPEC), first + step < end, SPEC.fill),)
+                pointers = source + _tap_offset(first + step, window, SPEC)
+            values += (tl.load(pointers, step < count if SPEC.ragged else first + step < end, SPEC.fill),)
         for i in tl.static_range(SPEC.unroll):
             held = _folded(held, values[i], done + i, INTO, SPEC)
         done += SPEC.unroll
