@@ -103,13 +103,16 @@ def prepare(case: Case, gpu_turn: Any) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch._dynamo.config.recompile_limit = 64
+    torch._dynamo.config.automatic_dynamic_shapes = False  # a worker may meet a model at both batches
     with torch.device("cuda"):
         model = build(case.model).train(case.mode == "train")
     model.to("cuda", memory_format=torch.channels_last_3d if case.model == "s3d" else torch.channels_last)
     if case.model == "inception_v3" and case.batch == 1:
         model.AuxLogits.eval()  # its batch norm would see one value per channel
     inputs = make_inputs(case)
-    _steps[case] = [make_step(twin, case, inputs) for twin in (model, tritonops.accelerate(copy.deepcopy(model)))]
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    twins = model, tritonops.accelerate(copy.deepcopy(model, shared))
+    _steps[case] = [make_step(twin, case, inputs) for twin in twins]
     with contextlib.nullcontext() if case.execution == "compiled" else gpu_turn:
         for step in _steps[case] * len(inputs):
             step()

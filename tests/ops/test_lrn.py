@@ -56,5 +56,13 @@ def test_second_derivative(backend):
     assert torch.autograd.gradgradcheck(lambda x: T.local_response_norm(x, 3, 0.7, backend=backend), x, fast_mode=True)
 
 
+@pytest.mark.parametrize("layout", ["planar", "channels_last"])
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_few_channels_over_several_programs(channels, layout):
+    x = randn(2, channels, 19, 31, dtype=torch.bfloat16, layout=layout)
+    compare(lambda x: T.local_response_norm(x, 5, 1), lambda x: F.local_response_norm(x, 5, 1), x)
+    assert launched == ["lrn_kernel"] * 2
+
+
 def test_rank_6():
     compare(lambda x: T.local_response_norm(x, 3, 1), lambda x: F.local_response_norm(x, 3, 1), randn(2, 4, 2, 3, 2, 2))

@@ -184,6 +184,12 @@ def test_many_long_rows(length, dtype):
     assert launched == ["reduce_kernel", "gather_kernel", "reduce_kernel", "reduce_kernel"]
 
 
+@pytest.mark.parametrize("name", ["adaptive_avg_pool2d", "adaptive_max_pool2d"])
+@pytest.mark.parametrize("sides", [(3, 8), (8, 3), (3, 40), (40, 3)])
+def test_a_square_result_that_matches_one_side(name, sides):
+    compare(lambda x: getattr(T, name)(x, 3), lambda x: getattr(F, name)(x, 3), randn(2, 3, *sides).round())
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_a_sliced_global_pool_takes_one_launch(last):
     x = randn(2, 4, 5, 6, 7, layout="channels_last" if last else "planar").round()[:, :, 1:4, 1:5, 2:5]

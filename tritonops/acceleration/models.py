@@ -73,26 +73,31 @@ def _settings(module: nn.Module) -> tuple[Any, ...] | None:
     return forward.args[1:] if getattr(forward, "func", None) is _forward else None
 
 
-def _replicate(module: nn.Module, *settings: Any) -> nn.Module:
+def _replicate(module: nn.Module) -> nn.Module:
     """DataParallel copies attributes, which would leave the replica running the original."""
     replica = type(module)._replicate_for_data_parallel(module)
-    _install(replica, *(_settings(module) or settings))
+    if settings := _settings(module):
+        _install(replica, *settings)
     return replica
 
 
 class _Reinstalling(functools.partial[nn.Module]):
     """A method is pickled as a look-up by name. This is loaded just before it, and sets what it will find."""
 
+    run: Run
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _install, self.args
+        return _install, (*self.args, self.run, None)
 
 
-def _install(module: nn.Module, run: Run, earlier: Any) -> Callable[[], nn.Module]:
+def _install(module: nn.Module, run: Run, earlier: Any) -> Any:
     forward: Any
+    replicate: Any
     if earlier is None:
-        forward, replicate = _method(module, run), _Reinstalling(_replicate, module, run, None)
+        forward, replicate = _method(module, run), _Reinstalling(_replicate, module)
+        replicate.run = run
     else:  # a partial holds both as data, so deepcopy and pickle bind it to the copy
-        forward, replicate = (functools.partial(target, module, run, earlier) for target in (_forward, _replicate))
+        forward, replicate = functools.partial(_forward, module, run, earlier), functools.partial(_replicate, module)
         vars(forward).update(__wrapped__=earlier, __name__="forward")
     vars(module).pop("forward", None)
     vars(module).update(_replicate_for_data_parallel=replicate, forward=forward)  # in this order, for pickle
