@@ -73,13 +73,13 @@ def _fold(source: tl.tensor, window: tl.tuple, INTO: tl.constexpr, SPEC: tl.cons
         tail = tl.load(source + (aligned + after), (after >= count) & (origin + after < end), SPEC.fill)
     while done < longest:
         values, lead = (), along + done * SPEC.taps
-        # One address serves a turn, if its tiles are evenly spaced.
+        # Along a row one address serves a turn. Down columns that is slower, by up to 15%.
         leading = source + (aligned + lead if SPEC.ragged else _tap_offset(first + lead, window, SPEC))
         for i in tl.static_range(SPEC.unroll):
-            step = lead + i * SPEC.taps
             if len(strides) == 1:
-                pointers = leading + i * SPEC.taps * (SPEC.rule.dilation * strides[0])
+                step, pointers = lead + i * SPEC.taps, leading + i * SPEC.taps * (SPEC.rule.dilation * strides[0])
             else:
+                step = along + (done + i) * SPEC.taps
                 pointers = source + _tap_offset(first + step, window, SPEC)
             values += (tl.load(pointers, step < count if SPEC.ragged else first + step < end, SPEC.fill),)
         for i in tl.static_range(SPEC.unroll):
@@ -128,7 +128,7 @@ def reduce_kernel(
                 offset += (coords[axis] * SPEC.vector + along) * strides[axis]
             else:
                 offset += coords[axis] * strides[axis]
-    window = ((offset, start, tap_extents, strides[SPEC.axis : AFTER]), first, end, longest)
+    window = ((offset, start, tap_extents, strides[SPEC.axis :]), first, end, longest)
 
     place = lane * SPEC.vector + along
     if REDUCTION.kind == "sum":
