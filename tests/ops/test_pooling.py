@@ -184,6 +184,13 @@ def test_many_long_rows(length, dtype):
     assert launched == ["reduce_kernel", "gather_kernel", "reduce_kernel", "reduce_kernel"]
 
 
+@pytest.mark.parametrize("layout", ["planar", "strided"])
+def test_a_long_dilated_window_along_a_row(layout):
+    x = randn(2, 3, 260, layout=layout)
+    compare(lambda x: T.max_pool1d(x, 70, 9, 5, 3), lambda x: F.max_pool1d(x, 70, 9, 5, 3), x, bit_exact=True)
+    assert launched[0] == "reduce_kernel"
+
+
 @pytest.mark.parametrize("name", ["adaptive_avg_pool2d", "adaptive_max_pool2d"])
 @pytest.mark.parametrize("sides", [(3, 8), (8, 3), (3, 40), (40, 3)])
 def test_a_square_result_that_matches_one_side(name, sides):
