@@ -155,6 +155,7 @@ def test_a_model_pickled_by_0_2_loads():
     saved._replicate_for_data_parallel = functools.partial(models._replicate, saved)
     model = pickle.loads(pickle.dumps(saved))
     assert launches_of(model, images()) == launches_of(model._replicate_for_data_parallel(), images()) == 1
+    assert torch.equal(model(x := images()), F.max_pool2d(x, 2))
     assert launches_of(T.restore(T.accelerate(model)), images()) == 0
 
 
@@ -272,7 +273,8 @@ def test_equal_blocks_compile_once(monkeypatch):
     backend = graph_counter(graphs)
     for block in model:
         block.compile(fullgraph=True, backend=backend)
-    assert launches_of(model, images()) == 4 and len(graphs) == 1
+    assert launches_of(model, x := images()) == 4 and len(graphs) == 1
+    assert_near(model(x), nn.Sequential(*[nn.AvgPool2d(5, 1, 2)] * 4)(x.cpu()))
 
 
 def test_a_class_patched_afterwards_runs_as_patched(monkeypatch):
