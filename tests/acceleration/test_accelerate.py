@@ -286,6 +286,16 @@ def test_a_class_patched_afterwards_runs_as_patched(monkeypatch):
         assert launches_of(run, x) == 1 and torch.equal(run(x), F.max_pool2d(x, 4, 1))
 
 
+def test_split_and_unflatten_compile_as_they_do_untouched(monkeypatch):
+    torch._dynamo.reset()
+    monkeypatch.setattr(inductor, "SMALL", 0)
+    model, graphs = Lambda(lambda x: F.max_pool2d(x, 4, 1).split(1, dim=1)[1].unflatten(0, (1, 2))), []
+    compiled = torch.compile(T.accelerate(model), fullgraph=True, backend=graph_counter(graphs))
+    assert launches_of(compiled, x := images()) == 1 and torch.equal(compiled(x), model.function(x))
+    # As a function, `split` would keep the graph out of AOTAutograd's cache.
+    assert [node.target for node in graphs[0].graph.nodes if node.op == "call_method"] == ["split", "unflatten"]
+
+
 def test_a_graph_break_and_a_compiled_part(twins, monkeypatch):
     def broken(x):
         x = F.max_pool2d(x, 3, 1)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from tritonops.acceleration.compiled import has_method
 from tritonops.acceleration.parts import LAYERS, holds_function, parts_to_scope
 from tritonops.acceleration.scope import run_in_scope, run_watched, swaps, thread, traced_scope
 from tritonops.ops.pooling import TORCH_POOLS
@@ -42,14 +43,6 @@ def _code_for(code: CodeType, module: str, name: str) -> CodeType:
     return code.replace(co_name=f"accelerated_{module}_{name}".replace(".", "_"))
 
 
-def _still_has(kind: type[nn.Module], forward: Any) -> bool:
-    return kind.forward is forward
-
-
-# What `torch.compiler.assume_constant_result` does, without importing Dynamo. It guards no class's `forward` itself.
-vars(_still_has)["_dynamo_marked_constant"] = True
-
-
 def _method(module: nn.Module, run: Run) -> MethodType:
     """Dynamo guards a partial by identity and in Python, so equal blocks would each compile, and run slower."""
     original = type(module).forward
@@ -57,8 +50,10 @@ def _method(module: nn.Module, run: Run) -> MethodType:
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling():
             return _forward(self, run, None, *args, **kwargs)
-        with traced_scope():  # a guard through the class would keep Dynamo from skipping those of unchanged modules
-            return (original if _still_has(type(self), original) else type(self).forward)(self, *args, **kwargs)
+        # A guard through the class would keep Dynamo from skipping those of unchanged modules. It sets none itself.
+        current = original if has_method(type(self), "forward", original) else type(self).forward
+        with traced_scope():
+            return current(self, *args, **kwargs)
 
     forward.__code__ = _code_for(forward.__code__, type(module).__module__, type(module).__name__)
     vars(forward).update(__wrapped__=original, scoped_by=run)  # the first is for inspect.signature

@@ -7,20 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritonops import functional
-from tritonops.acceleration.inductor import why_inductor
 from tritonops.ops import sampling
 from tritonops.ops.arguments import ArgumentError
-from tritonops.runtime.dispatch import (
-    Call,
-    Unrun,
-    dispatch,
-    exports_onnx,
-    is_exporting,
-    is_ours,
-    perform,
-    perform_watched,
-    resolve,
-)
+from tritonops.runtime.dispatch import Call, dispatch, exports_onnx, is_ours, perform_watched
 
 
 def _grid_sample(
@@ -43,11 +32,11 @@ for _name, _ours in list(ROUTES.values()):
         ROUTES[getattr(F, f"{_name}_with_indices")] = (_name, _with_indices(_ours, 2 if "adaptive" in _name else 6))
 
 
-def _first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0] if args else kwargs.get("input", kwargs.get("theta"))
 
 
-def _why_torch(x: Any) -> str | None:
+def why_torch(x: Any) -> str | None:
     if not isinstance(x, Tensor):
         return "not a tensor"
     if not is_ours(x):
@@ -61,8 +50,8 @@ def _why_torch(x: Any) -> str | None:
 
 def route(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, ours = ROUTES[theirs]
-    x = _first_tensor(args, kwargs)
-    reason = _why_torch(x)
+    x = first_tensor(args, kwargs)
+    reason = why_torch(x)
     if reason is None:
         try:
             return ours(*args, **kwargs)
@@ -70,21 +59,3 @@ def route(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
             reason = str(error)
     call = Call(None, None, lambda _: theirs(*args, **kwargs), "torch", reason)
     return perform_watched(name, call, (x,))
-
-
-def route_compiled(
-    theirs: Callable[..., Any], name: str, ours: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """`route` as Dynamo traces it. Reading ROUTES from this module too would cost a guard in Python."""
-    x = _first_tensor(args, kwargs)
-    if _why_torch(x) is not None or (not is_exporting() and why_inductor(name, (x,))):
-        return theirs(*args, **kwargs)
-    keywords = {key: value for key, value in kwargs.items() if key not in ("input", "theta")}
-    operator, tensors, arguments = ours(Unrun(x), *args[1:], **keywords)
-    try:
-        call = resolve(operator, tensors, arguments)
-    except ArgumentError:
-        return theirs(*args, **kwargs)
-    if call.route == "torch" or (not is_exporting() and why_inductor(name, tensors, call.attrs)):
-        return theirs(*args, **kwargs)
-    return perform(call, *tensors)

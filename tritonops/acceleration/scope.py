@@ -17,7 +17,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import checkpoint
 
-from tritonops.acceleration.routing import ROUTES, route, route_compiled
+from tritonops.acceleration.compiled import route_compiled
+from tritonops.acceleration.routing import ROUTES, route
 from tritonops.acceleration.swaps import Swaps
 from tritonops.ops.arguments import ArgumentError
 from tritonops.runtime.dispatch import is_exporting
@@ -82,11 +83,9 @@ swaps = Swaps(_STAND_INS | {checkpoint.CheckpointFunction: _ReentrantCheckpoint}
 class _Mode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in ROUTES:
-            return func(*args, **kwargs)
         if is_dynamo_compiling():
-            return route_compiled(func, *ROUTES[func], args, kwargs)
-        return _route_once(func, args, kwargs)
+            return route_compiled(func, args, kwargs)
+        return _route_once(func, args, kwargs) if func in ROUTES else func(*args, **kwargs)
 
 
 def traced_scope() -> contextlib.AbstractContextManager[Any]:

@@ -15,6 +15,7 @@ from torch._C import (
 )
 from torch._C._dynamo.guards import TensorGuards  # type: ignore[attr-defined]
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from tritonops.runtime import tables
 from tritonops.runtime.launch import INTERPRETED
@@ -105,7 +106,7 @@ def is_traced() -> bool:
 
 def surely(past_limit: bool) -> bool:
     """A test against a limit, which puts no bound on a symbolic size. Plans test again."""
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         return past_limit
     from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
 
