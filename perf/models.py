@@ -125,6 +125,12 @@ def standard_error(ratios: list[float]) -> float:
     return 0.93 * (high - low) / len(ratios) ** 0.5
 
 
+def at_depth(frames: int, step: Callable[[], None]) -> None:
+    """CPython maps a page for each call that crosses the end of a chunk of its stack. Inductor's frames are large, so
+    at a few depths hundreds of calls cross it. Those depths differ between the twins, and cost a step milliseconds."""
+    return at_depth(frames - 1, step) if frames else step()
+
+
 def measure(case: Case, seconds: float) -> dict[str, Any]:
     steps, times, peaks = _steps.pop(case), ([], []), [0.0, 0.0]
     if case.execution == "graphed":
@@ -139,7 +145,7 @@ def measure(case: Case, seconds: float) -> dict[str, Any]:
             torch.cuda.reset_peak_memory_stats()
             held, start = torch.cuda.memory_allocated(), time.perf_counter()
             for _ in range(burst):
-                steps[side]()
+                at_depth(len(ratios) * 53 % 137, steps[side])  # 137 such frames fill a chunk
             torch.cuda.synchronize()
             times[side].append((time.perf_counter() - start) / burst * 1000)
             peaks[side] = (torch.cuda.max_memory_allocated() - held) / 1e6
