@@ -7,7 +7,7 @@ from tritonops.acceleration.explain import explain
 from tritonops.acceleration.models import accelerate, restore
 from tritonops.functional import *  # noqa: F403
 
-__version__ = "0.2.2"
+__version__ = "0.2.3"
 __all__ = ["accelerate", "explain", "functional", "nn", "restore", "tune"]
 __all__ += functional.__all__
 

@@ -117,6 +117,17 @@ def test_other_models_are_untouched_after_an_exception(twins, error):
     assert F.max_pool2d is theirs and launches_of(twins[0], images()) == 0
 
 
+def test_a_function_rebound_during_a_forward_stays_rebound(monkeypatch):
+    def rebinds(x):
+        F.avg_pool2d = abs
+        return F.max_pool2d(x, 2)
+
+    monkeypatch.setattr(F, "avg_pool2d", F.avg_pool2d)  # puts it back after the test
+    model, x, theirs = T.accelerate(Lambda(rebinds)), images(), F.max_pool2d
+    assert launches_of(model, x) == 1 and torch.equal(model(x), theirs(x, 2))
+    assert F.avg_pool2d is abs and F.max_pool2d is theirs
+
+
 def test_other_threads_are_untouched(twins):
     def meanwhile(x):
         thread = threading.Thread(target=twins[0], args=(x,))

@@ -197,3 +197,17 @@ def test_a_shape_first_seen_during_capture():
     fresh = x.detach().clone().requires_grad_()
     assert_near(y, everything(fresh))
     assert_near(gradient, torch.autograd.grad(everything(fresh).square().sum(), fresh)[0])
+
+
+def test_compiled_autograd_tells_like_shapes_apart():
+    torch._dynamo.reset()
+    for pads in ((2, 0), (0, 2)):
+        x = data()
+        reference = exact(x).requires_grad_()
+        F.max_pool2d(F.pad(reference, pads), 2).square().sum().backward()
+        loss = T.max_pool2d(T.pad(x, pads), 2).square().sum()
+        launched.clear()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+            loss.backward()
+        assert_near(x.grad, reference.grad)
+        assert launched == ["stencil_kernel", "gather_kernel"]

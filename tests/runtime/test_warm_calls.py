@@ -11,6 +11,7 @@ import tritonops as T
 from tests.harness import assert_near, assert_same_bits, exact, laid_out, launched, randn
 from tritonops.ops.padding import Padding, pad_op
 from tritonops.runtime import plan, signatures
+from tritonops.runtime.op import Op
 from tritonops.runtime.recording import Recorder
 
 TWISTS = {
@@ -32,6 +33,29 @@ def test_a_like_shape_is_told_apart(twist):
         assert_near(y, F.avg_pool2d(exact(tensor), 2))
         assert y.requires_grad == tensor.requires_grad
     assert launched == ["stencil_kernel"] * 4
+
+
+@pytest.mark.parametrize("pool", ["avg_pool2d", "max_pool2d"])
+@pytest.mark.parametrize("twist", TWISTS.values(), ids=TWISTS)
+def test_a_like_gradient_is_told_apart(twist, pool):
+    x, grad = randn(2, 4, 4, 16, dtype=torch.float64).requires_grad_(), randn(2, 4, 2, 8, dtype=torch.float64)
+    reference = exact(x).requires_grad_()
+    for tensor in (grad, grad, twist(grad), grad, twist(grad)):
+        y = getattr(T, pool)(x, 2)
+        launched.clear()
+        (result,) = torch.autograd.grad(y, x, tensor, create_graph=tensor.requires_grad)
+        assert_near(result, torch.autograd.grad(getattr(F, pool)(reference, 2), reference, exact(tensor))[0])
+        assert launched[-1] == "stencil_kernel" and result.requires_grad == tensor.requires_grad
+
+
+def test_a_warm_gradient_skips_the_rule(monkeypatch):
+    x = randn(2, 4, 4).requires_grad_()
+    T.max_pool2d(x, 2).sum().backward()
+    monkeypatch.setattr(Op, "backward", None)
+    launched.clear()
+    T.max_pool2d(x, 2).sum().backward()
+    assert launched[0] == launched[-1] == "stencil_kernel" and len(launched) > 1
+    assert torch.equal(x.grad, 2 * torch.autograd.grad(F.max_pool2d(x, 2).sum(), x)[0])
 
 
 def test_grad_mode_and_dispatch_modes_are_told_apart():

@@ -10,7 +10,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from tritonops.acceleration.compiled import has_method
-from tritonops.acceleration.parts import LAYERS, holds_function, parts_to_scope
+from tritonops.acceleration.parts import LAYERS, parts_to_scope
 from tritonops.acceleration.scope import run_in_scope, run_watched, swaps, thread, traced_scope
 from tritonops.ops.pooling import TORCH_POOLS
 from tritonops.runtime.signatures import recall
@@ -28,12 +28,6 @@ def _forward(module: nn.Module, run: Run, earlier: Any, /, *args: Any, **kwargs:
     """`earlier` is a `forward` that was already set on the instance, or None."""
     if earlier is not None:
         return run(earlier, *args, **kwargs)
-    if not is_dynamo_compiling():  # short cuts: at batch 1 a step waits on the host
-        if not kwargs and (pool := _POOLS.get(type(module))):
-            if warm := recall(pool[0], tuple(map(vars(module).get, pool[1])), args):
-                return warm(*args)[0]
-        elif thread.routes and run is run_in_scope:
-            return type(module).forward(module, *args, **kwargs)
     return run(type(module).forward, module, *args, **kwargs)
 
 
@@ -45,15 +39,21 @@ def _code_for(code: CodeType, module: str, name: str) -> CodeType:
 
 def _method(module: nn.Module, run: Run) -> MethodType:
     """Dynamo guards a partial by identity and in Python, so equal blocks would each compile, and run slower."""
-    original = type(module).forward
+    original, nests = type(module).forward, run is run_in_scope
+    pool, attributes = _POOLS.get(type(module), (None, ()))
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling():
-            return _forward(self, run, None, *args, **kwargs)
-        # A guard through the class would keep Dynamo from skipping those of unchanged modules. It sets none itself.
-        current = original if has_method(type(self), "forward", original) else type(self).forward
-        with traced_scope():
-            return current(self, *args, **kwargs)
+        if is_dynamo_compiling():
+            # A guard through the class would keep Dynamo from skipping those of unchanged modules. It sets none itself.
+            current = original if has_method(type(self), "forward", original) else type(self).forward
+            with traced_scope():
+                return current(self, *args, **kwargs)
+        # Short cuts, all in this frame: amid a model's other work each Python call costs microseconds.
+        if pool and not kwargs and (warm := recall(pool, tuple(map(self.__dict__.get, attributes)), args)):
+            return warm(*args)[0]
+        if nests and thread.routes:
+            return type(self).forward(self, *args, **kwargs)
+        return run(type(self).forward, self, *args, **kwargs)
 
     forward.__code__ = _code_for(forward.__code__, type(module).__module__, type(module).__name__)
     vars(forward).update(__wrapped__=original, scoped_by=run)  # the first is for inspect.signature
@@ -108,9 +108,9 @@ def accelerate(model: Model) -> Model:
     """In place: the model's modules, and its torch.nn.functional calls, use our ops."""
     _check(model)
     swaps.forget()
-    for module in parts_to_scope(model):
+    for module, holds_function in parts_to_scope(model):
         if _settings(module) is None:
-            _install(module, run_watched if holds_function(module) else run_in_scope, vars(module).get("forward"))
+            _install(module, run_watched if holds_function else run_in_scope, vars(module).get("forward"))
     return model
 
 

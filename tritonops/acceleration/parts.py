@@ -18,7 +18,7 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict)  # they have no forward
 _NAMES = frozenset(name for name, _ in ROUTES.values())
 
 
-def holds_function(module: nn.Module) -> bool:
+def _holds_function(module: nn.Module) -> bool:
     held = (value.func if isinstance(value, functools.partial) else value for value in vars(module).values())
     return any(inspect.isroutine(value) and value in ROUTES for value in held)
 
@@ -31,11 +31,14 @@ def _names_our_functions(kind: type) -> bool:
     return any(not _NAMES.isdisjoint(method.__code__.co_names) for method in methods)
 
 
-def parts_to_scope(model: nn.Module) -> Iterator[nn.Module]:
+def parts_to_scope(model: nn.Module) -> Iterator[tuple[nn.Module, bool]]:
+    """Each with whether it holds one of torch's functions in an attribute."""
     root = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     parts = {child for child in root.children() if list(child.children()) and not isinstance(child, _CONTAINERS)}
     for module in root.modules():
         if hasattr(module, "_orig_mod"):
             parts.add(module._orig_mod)  # type: ignore[arg-type]
-        elif module is root or module in parts or holds_function(module) or _names_our_functions(type(module)):
-            yield module
+        elif _holds_function(module):
+            yield module, True
+        elif module is root or module in parts or _names_our_functions(type(module)):
+            yield module, False

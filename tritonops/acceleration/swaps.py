@@ -1,23 +1,12 @@
 """Putting stand-ins in place of torch's functions, for just as long as some thread wants them."""
 
-import operator
 import sys
 import threading
 from typing import Any
 
 import torch
 
-Names = dict[str, Any]
-
 _SWAPPED_IN_TORCH = ("torch.nn.functional", "torch.utils.checkpoint")
-
-
-def _replace(names: Names, old: Names, new: Names) -> None:
-    """A name that was rebound meanwhile stays as it is."""
-    if all(map(operator.is_, map(names.get, old), old.values())):
-        names.update(new)
-    else:
-        names.update({key: new[key] for key in old if names.get(key) is old[key]})
 
 
 class Swaps:
@@ -26,7 +15,7 @@ class Swaps:
     def __init__(self, stand_ins: dict[Any, Any]) -> None:
         self._stand_ins = {id(theirs): ours for theirs, ours in stand_ins.items()}
         self._seen: set[str] = set()
-        self._places: dict[str, tuple[Names, Names, Names]] = {}  # per module: its globals, theirs, ours
+        self._places: dict[tuple[str, str], tuple[Any, ...]] = {}  # the module's globals, the name, theirs, ours
         self._modules_seen = self._threads = 0
         self._dynamo_settled = False
         self._lock = threading.RLock()
@@ -43,9 +32,9 @@ class Swaps:
             if name not in self._seen and not is_library and isinstance(module, type(sys)):
                 self._seen.add(name)
                 names = object.__getattribute__(module, "__dict__")  # a lazy module stays unloaded
-                if theirs := {key: value for key, value in list(names.items()) if id(value) in self._stand_ins}:
-                    ours = {key: self._stand_ins[id(value)] for key, value in theirs.items()}
-                    self._places[name] = names, theirs, ours
+                for key, value in list(names.items()):
+                    if id(value) in self._stand_ins:
+                        self._places[name, key] = names, key, value, self._stand_ins[id(value)]
 
     def _settle_dynamo(self) -> None:
         """Dynamo looks torch's functions up by name once, and must not keep our stand-ins."""
@@ -60,14 +49,16 @@ class Swaps:
                 self._settle_dynamo()
                 if len(sys.modules) != self._modules_seen:
                     self._scan()
-                for names, theirs, ours in self._places.values():
-                    _replace(names, theirs, ours)
+                for names, key, theirs, ours in self._places.values():
+                    if names.get(key) is theirs:  # a name that was rebound meanwhile stays as it is
+                        names[key] = ours
             self._threads += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._threads -= 1
             if not self._threads:
-                for names, theirs, ours in self._places.values():
-                    _replace(names, ours, theirs)
+                for names, key, theirs, ours in self._places.values():
+                    if names.get(key) is ours:
+                        names[key] = theirs
                 self._settle_dynamo()

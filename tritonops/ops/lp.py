@@ -29,6 +29,10 @@ def _lp_slopes(attrs: Windows, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 class WindowLp(WindowSum):
     reuses_result = True
 
+    @property
+    def transpose(self) -> None:
+        """Unlike the sum, it is not linear."""
+
     def save(self, attrs: Windows, inputs: Tensors, outputs: Tensors) -> Tensors:
         return inputs
 

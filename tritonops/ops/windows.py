@@ -49,8 +49,9 @@ class WindowMax(Op):
         # An exported graph or an outer transform may want a gradient after all.
         return outputs[1:] or window_argmax(attrs, inputs[0].detach())[1:]
 
-    def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
-        return unpool(ctx.site.adjoint, grads[0], saved[0])
+    @property
+    def transpose(self) -> Op:
+        return unpool
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
         return pick_winners(ctx.site.attrs, tangents[0], saved[0])

@@ -4,14 +4,16 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from marshal import dumps
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.compiler import is_dynamo_compiling
 
-from tritonops.runtime.signatures import is_plain, is_traced
+from tritonops.runtime.signatures import is_plain, is_traced, recall
 
 
 @dataclass
@@ -26,6 +28,14 @@ class Site:
     @functools.cached_property
     def adjoint(self) -> Any:
         return self.op.adjoint(self.attrs, tuple(self.input_shape[len(self.input_shape) - len(self.attrs.size) :]))
+
+    @functools.cached_property
+    def transposed_call(self) -> tuple[Any, bytes] | None:
+        """The backward call as `recall` knows it, so that a warm one skips the gradient rule."""
+        try:
+            return (self.op.transpose, dumps(tuple(self.adjoint), 2)) if self.op.transpose else None
+        except ValueError:  # symbolic sizes
+            return None
 
 
 def _keep_result(ctx: Any, result: Tensor) -> Tensor:
@@ -45,6 +55,12 @@ class Node(_SingleLevelFunction):
     """
 
     @staticmethod
+    def _compiled_autograd_key(ctx: Any) -> Any:
+        if hasattr(ctx.site.attrs, "transposed"):
+            _ = ctx.site.adjoint  # Dynamo is about to trace `backward`, and can only read a cached property
+        return torch.autograd.Function._compiled_autograd_key(ctx)
+
+    @staticmethod
     def forward(ctx: Any, site: Site, *tensors: Tensor) -> tuple[Tensor, ...]:
         op, outputs = site.op, tuple(site.run(*tensors))
         ctx.site, ctx.materialize_grads = site, False
@@ -60,11 +76,14 @@ class Node(_SingleLevelFunction):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        op = ctx.site.op
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        site = ctx.site
         if grads[0] is None and grads[-1] is None:
-            return (None,) * (1 + len(op.inputs))
-        saved = ctx.saved_tensors
+            return (None,) * (1 + len(site.op.inputs))
+        op, saved = site.op, ctx.saved_tensors
+        if not is_dynamo_compiling() and (call := site.transposed_call):
+            if warm := recall(call[0], call[1], tensors := (grads[0], *saved)):
+                return None, warm(*tensors)[0]
         if op.reuses_result and ctx.witness is not None and ctx.witness._version != ctx.version:
             saved = (*saved[:-1], None)
         return None, *op.backward(ctx, saved, *grads[: op.differentiable])

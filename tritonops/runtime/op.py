@@ -51,8 +51,15 @@ class Op:
     def save(self, attrs: Any, inputs: Tensors, outputs: Tensors) -> Tensors:
         return ()
 
+    @property
+    def transpose(self) -> "Op | None":
+        """In place of `backward`: the op from the adjoint attrs, the result's gradient and `saved` to the input's."""
+        return None
+
     def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
-        raise NotImplementedError(f"{self.name} has no gradient")
+        if self.transpose is None:
+            raise NotImplementedError(f"{self.name} has no gradient")
+        return self.transpose(ctx.site.adjoint, grads[0], *saved)
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
         """Tangents of the differentiable outputs."""
@@ -121,8 +128,9 @@ class LinearOp(Op):
     def linear_part(self, attrs: Any) -> Any:
         return attrs
 
-    def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
-        return self(ctx.site.adjoint, grads[0])
+    @property
+    def transpose(self) -> Op | None:
+        return self
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
         return self(self.linear_part(ctx.site.attrs), tangents[0])

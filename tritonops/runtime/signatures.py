@@ -34,16 +34,17 @@ def is_ours(tensor: Tensor) -> bool:
     return tensor.device.type == "cuda" or (INTERPRETED and tensor.device.type == "cpu")
 
 
-def recall(owner: object, arguments: tuple[Any, ...], tensors: Sequence[Tensor]) -> Run | None:
+def recall(owner: object, arguments: tuple[Any, ...] | bytes, tensors: Sequence[Tensor]) -> Run | None:
     """A short cut past `is_traced` and `signature`, at a third of their cost.
 
     torch's guard compares types, shapes, strides, devices and dispatch keys, which include autocast,
-    tracing and torch.func.
+    tracing and torch.func. `arguments` may already be marshalled.
     """
     try:
-        key = owner, dumps(arguments, 2), is_grad_enabled(), forward_ad._current_level, _len_torch_dispatch_stack()
+        packed = arguments if type(arguments) is bytes else dumps(arguments, 2)
     except ValueError:
         return None
+    key = owner, packed, is_grad_enabled(), forward_ad._current_level, _len_torch_dispatch_stack()
     for matches, run in cache.get(key, ()):
         if matches(*tensors):
             for tensor in tensors:
