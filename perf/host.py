@@ -56,15 +56,13 @@ def warm_calls() -> list[tuple[Any, ...]]:
     for name, theirs, ours in (
         ("nn.MaxPool2d", torch.nn.MaxPool2d(3, 2, 1), tritonops.nn.MaxPool2d(3, 2, 1)),
         ("torch.compile(nn.MaxPool2d)", *(torch.compile(ops.MaxPool2d(3, 2, 1)) for ops in (torch.nn, tritonops.nn))),
-        ("accelerate(nn.MaxPool2d)", torch.nn.MaxPool2d(3, 2, 1), tritonops.accelerate(torch.nn.MaxPool2d(3, 2, 1))),
-        (
-            "accelerate(20 ReLUs)",
-            *(wrap(torch.nn.Sequential(*[torch.nn.ReLU()] * 20)) for wrap in (lambda m: m, tritonops.accelerate)),
-        ),
     ):
         forward = microseconds(*(lambda module=module: module(x) for module in (theirs, ours)))
         rows.append((name, *forward, forward[1] / forward[0]))
-    return rows
+    plain = microseconds(lambda: F.avg_pool2d(x, 3, 1, 1))[0]
+    with tritonops.enable():
+        routed = microseconds(lambda: F.avg_pool2d(x, 3, 1, 1))[0]
+    return [*rows, ("F.avg_pool2d under enable", plain, routed, routed / plain)]
 
 
 def cold_call(call: str) -> tuple[Any, ...]:

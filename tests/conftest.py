@@ -1,5 +1,6 @@
 """One suite for both machines: compiled kernels on a GPU, or else the same kernels interpreted."""
 
+import gc
 import os
 import tempfile
 
@@ -12,8 +13,10 @@ _home = tempfile.TemporaryDirectory(prefix="tritonops-tests-")
 os.environ["TRITONOPS_HOME"] = _home.name
 torch.set_num_threads(1)
 
+import tritonops  # noqa: E402
 from tests import harness  # noqa: E402
-from tritonops.runtime.signatures import cache, forget_tuning  # noqa: E402
+from tritonops.acceleration.overrides import registration  # noqa: E402
+from tritonops.runtime.cache import forget_tuning  # noqa: E402
 
 harness.install()
 
@@ -22,6 +25,10 @@ harness.install()
 def _fresh_start():
     torch.manual_seed(0)
     harness.launched.clear()
+    yield
+    tritonops.disable()
+    if registration._holders:
+        gc.collect()  # an accelerated model that a test left in a cycle
 
 
 @pytest.fixture
@@ -34,9 +41,9 @@ def deterministic():
 @pytest.fixture
 def own_plans():
     """For a test that changes how plans are made: it takes none from other tests, and leaves none."""
-    cache.clear()
+    forget_tuning()
     yield
-    cache.clear()
+    forget_tuning()
 
 
 def pytest_runtest_setup(item):

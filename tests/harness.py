@@ -96,7 +96,7 @@ def assert_near(result, expected, rounded_inputs=False):
     """With `rounded_inputs` the result was computed from a saved, already rounded one."""
     relative, share = TOLERANCES[result.dtype]
     largest = expected.detach().nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
-    absolute = max(share, relative * rounded_inputs) * max(largest, 1)
+    absolute = max(share, relative * rounded_inputs) * largest
     torch.testing.assert_close(exact(result), exact(expected), rtol=relative, atol=absolute, equal_nan=True)
 
 

@@ -1,14 +1,16 @@
 """Fast spatial operators for PyTorch on NVIDIA GPUs."""
 
+import os
 from typing import Any
 
 from tritonops import functional, nn
 from tritonops.acceleration.explain import explain
-from tritonops.acceleration.models import accelerate, restore
+from tritonops.acceleration.models import accelerate, disable, enable, restore
 from tritonops.functional import *  # noqa: F403
+from tritonops.runtime.op import before_planning
 
-__version__ = "0.2.3"
-__all__ = ["accelerate", "explain", "functional", "nn", "restore", "tune"]
+__version__ = "0.3.0"
+__all__ = ["accelerate", "disable", "enable", "explain", "functional", "nn", "restore", "tune"]
 __all__ += functional.__all__
 
 
@@ -17,8 +19,18 @@ def tune(source: Any, *inputs: Any, budget: float | None = None, table: Any = No
 
     source: a workloads file, or a model to run on `inputs` (backward too, where there is one).
     budget: seconds after which to stop. A later sweep goes on from there, unless `again`.
-    Returns every timing, as a list of `bench.sweep.Trial`.
+    Returns every timing, as a list of `tuning.sweep.Trial`.
     """
-    from tritonops.bench.sweep import tune  # slow to import
+    from tritonops.tuning.sweep import tune  # slow to import
 
     return tune(source, inputs, budget, table, again, "")
+
+
+def _tune_first_use(*call: Any) -> None:
+    if os.environ.get("TRITONOPS_TUNING") == "first-use":
+        from tritonops.tuning.sweep import tune_first_use
+
+        tune_first_use(*call)
+
+
+before_planning.append(_tune_first_use)

@@ -11,7 +11,7 @@ import tritonops
 from tritonops.bench import peers
 from tritonops.bench.timing import stamp
 from tritonops.bench.workloads import Row, run, run_exactly
-from tritonops.cudnn_bridge.build import BridgeBuildError, load
+from tritonops.cudnn_bridge.build import bridge_failure, load
 from tritonops.runtime.recording import call_behind
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
@@ -52,11 +52,10 @@ def check() -> bool:
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print(f"tritonops {tritonops.__version__}, {stamp()}")
-    try:
+    if failure := bridge_failure():
+        print(f"cuDNN bridge: not available, so LRN and pad_transform use Triton. {failure}")
+    else:
         print(f"cuDNN bridge: built and loaded, bound to cuDNN {load().bridge_cudnn_version()}")
-    except BridgeBuildError as error:
-        print(f"cuDNN bridge: FAILED. {error}")
-        return False
 
     theta = torch.randn(2, 2, 3, device=device, requires_grad=True)
     grids = [lambda t, f=f: f(t, (2, 1, 5, 7), False) for f in (tritonops.affine_grid, torch.nn.functional.affine_grid)]

@@ -9,9 +9,13 @@ from pathlib import Path
 
 import torch
 
-from tritonops.runtime.launch import INTERPRETED
+from tritonops.runtime.compat import INTERPRETED
 
 # Each command imports what it needs: pandas and matplotlib take a second.
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _check(_: argparse.Namespace) -> int:
@@ -25,8 +29,9 @@ def _check(_: argparse.Namespace) -> int:
 def _tune(options: argparse.Namespace) -> int:
     import pandas as pd
 
-    from tritonops.bench import report, sweep, timing
+    from tritonops.bench import report, timing
     from tritonops.runtime.tables import user_table
+    from tritonops.tuning import sweep
 
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
@@ -76,16 +81,16 @@ def _parser() -> argparse.ArgumentParser:
     tune = commands.add_parser("tune", help="sweep kernel configs for this GPU")
     bench = commands.add_parser("bench", help="time workloads against torch and cuDNN")
     for command, run in ((tune, _tune), (bench, _bench)):
-        command.add_argument("workloads", nargs="+", type=Path, help="JSON Lines files of calls")
+        command.add_argument("workloads", nargs="+", type=_path, help="JSON Lines files of calls")
         command.add_argument("--filter", default="", metavar="REGEX", help='on each row\'s "name variant mode family"')
         command.set_defaults(run=run)
     tune.add_argument("--budget", type=float, metavar="SECONDS", help="stop then; the next run goes on from there")
-    tune.add_argument("--table", type=Path, help="where to record (default: the user's table)")
+    tune.add_argument("--table", type=_path, help="where to record (default: the user's table)")
     tune.add_argument("--again", action="store_true", help="tune what the table has too, from the rule of thumb")
-    tune.add_argument("--out", type=Path, help="a folder for every timing and the config landscape")
+    tune.add_argument("--out", type=_path, help="a folder for every timing and the config landscape")
     others = "also: untuned, deterministic, backend_triton, backend_cudnn"
     bench.add_argument("--against", default="eager,compile,cudnn", help=others)
-    bench.add_argument("--out", type=Path, default=Path("tritonops-report"), help="a folder for the CSV and the plots")
+    bench.add_argument("--out", type=_path, default=Path("tritonops-report"), help="a folder for the CSV and the plots")
     bench.add_argument("--workers", type=int, help="processes that compile at once")
     return parser
 

@@ -7,10 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops.ops import lrn, nearest, sampling
-from tritonops.ops.padding import PAD, PAD_TRANSFORM
-from tritonops.ops.pooling import POOL, POOL_LP, TORCH_POOLS
-from tritonops.runtime.dispatch import dispatch
+from tritonops.ops.lrn.lrn_ops import check_local_response_norm
+from tritonops.ops.pad.pad_checks import check_pad, check_pad_transform
+from tritonops.ops.pool.pool_checks import TORCH_POOLS, check_pool
+from tritonops.ops.resize.resize_checks import check_downscale, check_interpolate, check_upscale
+from tritonops.ops.sample.sample_checks import (
+    check_affine_grid,
+    check_grid_sample,
+    check_spatial_transformer,
+    check_warp,
+)
+from tritonops.runtime.call import dispatch
 
 Ints = int | Sequence[int]
 OutputSize = int | Sequence[int | None]
@@ -179,7 +186,7 @@ def pool(
     p, signed: "lp" is the true p-norm; `signed` sums plain powers and keeps the sign in the root.
     """
     arguments = (kind, kernel_size, stride, padding, dilation, convention, count_include_pad, p, signed)
-    return dispatch(POOL_LP if kind == "lp" else POOL, (input,), arguments)
+    return dispatch(check_pool, (input,), arguments)
 
 
 def interpolate(
@@ -192,18 +199,18 @@ def interpolate(
     antialias: bool = False,
 ) -> Tensor:
     """As `torch.nn.functional.interpolate`. Modes other than nearest, nearest-exact and area go to torch."""
-    operator = nearest.INTERPOLATE_NEAREST if mode in ("nearest", "nearest-exact") else nearest.INTERPOLATE
-    return dispatch(operator, (input,), (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias))
+    arguments = (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+    return dispatch(check_interpolate, (input,), arguments)
 
 
 def upscale(input: Tensor, scale: int = 2) -> Tensor:
     """Repeats each element `scale` times along each of the last two axes."""
-    return dispatch(nearest.UPSCALE, (input,), (scale,))
+    return dispatch(check_upscale, (input,), (scale,))
 
 
 def downscale(input: Tensor, scale: int = 2, mode: str = "sum") -> Tensor:
     """Each whole block of the last two axes becomes its "sum", its "mean" or its first element ("nearest")."""
-    return dispatch(nearest.DOWNSCALE, (input,), (scale, mode))
+    return dispatch(check_downscale, (input,), (scale, mode))
 
 
 def _corners(align_corners: bool | None) -> bool:
@@ -219,12 +226,12 @@ def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor:
     """As `torch.nn.functional.grid_sample`. fp16 and bf16 data may also come with an fp32 grid."""
-    return dispatch(sampling.GRID_SAMPLE, (input, grid), (mode, padding_mode, _corners(align_corners)))
+    return dispatch(check_grid_sample, (input, grid), (mode, padding_mode, _corners(align_corners)))
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     """As `torch.nn.functional.affine_grid`, but never in TF32, and in fp32 under autocast."""
-    return dispatch(sampling.AFFINE_GRID, (theta,), (size, _corners(align_corners)))
+    return dispatch(check_affine_grid, (theta,), (size, _corners(align_corners)))
 
 
 def spatial_transformer(
@@ -240,24 +247,24 @@ def spatial_transformer(
     theta: (N, 2, 3), (N, 6), (N, 3, 4) or (N, 12).
     size: the output's spatial size; the input's by default.
     """
-    return dispatch(sampling.SPATIAL_TRANSFORMER, (input, theta), (size, mode, padding_mode, align_corners))
+    return dispatch(check_spatial_transformer, (input, theta), (size, mode, padding_mode, align_corners))
 
 
 def warp(input: Tensor, flow: Tensor, mode: str = "bilinear", padding_mode: str = "zeros") -> Tensor:
     """Samples each pixel at its own position plus `flow`: (N, 2, H, W) or (N, 3, D, H, W), in pixels, x first."""
-    return dispatch(sampling.WARP, (input, flow), (mode, padding_mode))
+    return dispatch(check_warp, (input, flow), (mode, padding_mode))
 
 
 def local_response_norm(
     input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, *, backend: str | None = None
 ) -> Tensor:
     """As `torch.nn.functional.local_response_norm`. `backend` is None, "cudnn" or "triton"."""
-    return dispatch(lrn.LOCAL_RESPONSE_NORM, (input,), (size, alpha, beta, k, backend, torch.backends.cudnn.enabled))
+    return dispatch(check_local_response_norm, (input,), (size, alpha, beta, k, backend, torch.backends.cudnn.enabled))
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """As `torch.nn.functional.pad`."""
-    return dispatch(PAD, (input,), (pad, mode, value))
+    return dispatch(check_pad, (input,), (pad, mode, value))
 
 
 def pad_transform(input: Tensor, before: Sequence[int], after: Sequence[int], *, backend: str | None = None) -> Tensor:
@@ -265,4 +272,4 @@ def pad_transform(input: Tensor, before: Sequence[int], after: Sequence[int], *,
 
     `backend` is None, "cudnn" or "triton".
     """
-    return dispatch(PAD_TRANSFORM, (input,), (before, after, backend, torch.backends.cudnn.enabled))
+    return dispatch(check_pad_transform, (input,), (before, after, backend, torch.backends.cudnn.enabled))

@@ -1,13 +1,14 @@
-"""torchvision and timm models beside their accelerated twins, in float64. Needs the "models" extra."""
+"""Models of torchvision, timm and transformers beside their routed twins, in float64. Needs the "models" extra."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
-import tritonops as T
+from tests.acceleration.models import routed
 from tests.harness import launched, randn
+from tritonops.runtime.compat import tensors_in
 
 pytestmark = pytest.mark.gpu
 SHAPES = {
@@ -19,10 +20,16 @@ SHAPES = {
     "resnet18": (64, 64),
     "raft_small": (128, 128),
     "retinanet_resnet50_fpn": (72, 100),
+    "Swin": (224, 224),
+    "PoolFormer": (64, 64),
+    "RegNet": (64, 64),
 }
 
 
 def build(name):
+    if name[0].isupper():
+        transformers = pytest.importorskip("transformers")
+        return getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")())
     if name == "poolformer_s12":
         return pytest.importorskip("timm").create_model(name)
     options = {"weights_backbone": None, "min_size": 72} if "fpn" in name else {}
@@ -31,24 +38,26 @@ def build(name):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_outputs_and_gradients_match_over_three_steps(name, monkeypatch):
+def test_outputs_and_gradients_match_over_two_steps(name, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)  # RAFT makes its own coordinates
     with torch.device("cuda"):
         plain = build(name).to("cuda", torch.float64)
-    twins = plain, T.accelerate(copy.deepcopy(plain))
-    for step in range(3):
+    twins = {None: plain, "enable": copy.deepcopy(plain), "accelerate": copy.deepcopy(plain)}
+    for step in range(2):
         x = randn(2, 3, *SHAPES[name], dtype=torch.float64, layout="channels_last" if step else "planar")
         targets = [{"boxes": x.new_tensor([[4, 8, 50, 60]]), "labels": torch.ones(1).long().cuda()}] * 2
         inputs = (list(x), targets) if "fpn" in name else (x, x.flip(-1), 3) if "raft" in name else (x,)
         results = []
-        for model in twins:
+        for way, model in twins.items():
             torch.manual_seed(step)  # dropout
             launched.clear()
-            outputs = [output for output in tree_leaves(model(*inputs)) if output is not None]
-            sum(output.square().mean() for output in outputs).backward()
-            assert bool(launched) == (model is not plain)
-            results.append([*outputs, torch.cat([weight.grad.flatten() for weight in model.parameters()])])
+            with routed(way, model) if way else contextlib.nullcontext():
+                outputs = tensors_in(model(*inputs))
+                sum(output.square().mean() for output in outputs).backward()
+            assert bool(launched) == bool(way)
+            gradients = [weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]
+            results.append([*outputs, torch.cat(gradients)])
             torch.optim.SGD(model.parameters(), 1e-6).step()
             model.zero_grad()
-        for expected, result in zip(*results, strict=True):
-            assert (result - expected).norm() <= 1e-8 * expected.norm()
+        for expected, *others in zip(*results, strict=True):
+            assert all((result - expected).norm() <= 1e-8 * expected.norm() for result in others)

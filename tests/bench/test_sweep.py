@@ -5,10 +5,10 @@ import torch
 
 import tritonops as T
 from tests.harness import DEVICE, assert_same_bits, randn
-from tritonops.bench import sweep
 from tritonops.bench.timing import Timing
-from tritonops.runtime import op, tables
+from tritonops.runtime import devices, tables
 from tritonops.runtime.recording import Recorder
+from tritonops.tuning import sweep
 
 
 def settle(monkeypatch, times, **options):
@@ -22,7 +22,7 @@ def settle(monkeypatch, times, **options):
 
 
 def recorded(table):
-    return list(tables.entries(tables.read(table), op.gpu_name(torch.device(DEVICE))).values())
+    return list(tables.entries(tables.read(table), devices.gpu_name(torch.device(DEVICE))).values())
 
 
 def test_the_fastest_wins_and_is_not_swept_twice(table, monkeypatch):

@@ -39,6 +39,8 @@ def test_blank_lines_crlf_and_a_bom_read_as_clean(workloads):
         (": 2}", ": 0}", "kernel_size"),
         ("kernel_size", "window", "window"),
         ("bf16-nhwc", "int4", '"variants"'),
+        ('["bf16-nhwc"]', "[]", '"variants"'),
+        ('"variants": ["bf16-nhwc"]', '"modes": []', '"modes"'),
         ('"args"', '"arg"', "unknown field"),
     ],
 )
@@ -83,6 +85,8 @@ def test_summary_csv_and_plots(tmp_path):
     assert pd.read_csv(tmp_path / "results.csv")["name"][0] == "'=1+1 $x^"
     report.plot_results(table, tmp_path)
     assert {path.name for path in tmp_path.glob("*.png")} == {"s-pool-infer.png", "s-summary.png"}
+    report.plot_results(table.assign(family=["\u00e9", "\u00fc"]), tmp_path)
+    assert len(list(tmp_path.glob("*.png"))) == 4
 
 
 @pytest.mark.gpu

@@ -88,3 +88,25 @@ def test_an_unwritable_home(tmp_path):
     (tmp_path / "file").touch()  # root can write anywhere, except beneath a file
     unwritable = tmp_path / "file/home"
     assert "4.0" in python(LOAD + CALL, HOME=unwritable, TRITONOPS_HOME=unwritable, TRITON_CACHE_DIR=unwritable)
+
+
+def test_without_a_compiler_the_default_is_triton(home):
+    code = """
+import torch, tritonops as T
+from tests import harness
+from tritonops.cudnn_bridge import support
+from tritonops.check import check
+harness.install()
+support._tensor_refusal = lambda *_: None  # as on a GPU
+x = harness.randn(2, 8, 3, 3)
+harness.compare(lambda x: T.local_response_norm(x, 3), lambda x: torch.nn.functional.local_response_norm(x, 3), x)
+assert T.pad_transform(x, [1], [0]).shape[-1] == 4 and harness.launched == ["lrn_kernel"] * 2 + ["gather_kernel"]
+try:
+    T.local_response_norm(x, 3, backend="cudnn")
+except RuntimeError as error:
+    print("refused:", error)
+T.check._CASES[:] = T.check._CASES[-3:]
+assert check()
+"""
+    output = python(code, CXX="no-such-compiler")
+    assert 'refused: backend="cudnn"' in output and "use Triton. The cuDNN bridge needs a C++ compiler" in output

@@ -10,8 +10,8 @@ import tritonops as T
 from tests.harness import assert_near, exact, launched, randn
 from tritonops.bench.workloads import run
 from tritonops.cudnn_bridge.calls import LrnCall
-from tritonops.ops.lrn import Norm, cudnn_lrn, cudnn_lrn_backward
-from tritonops.plans import lrn
+from tritonops.ops.lrn import lrn_plan as lrn
+from tritonops.ops.lrn.lrn_ops import Norm, cudnn_lrn, cudnn_lrn_backward
 from tritonops.runtime import tables
 from tritonops.runtime.plan import Plan, config
 

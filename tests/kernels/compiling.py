@@ -1,25 +1,16 @@
 """Compiling for a GPU that is not there. Run in a process without the interpreter."""
 
-import ctypes
 import random
 import re
 
 import torch
 
 from tritonops import affine_grid
-from tritonops.bench.sweep import record_row
 from tritonops.bench.workloads import Row
-from tritonops.cudnn_bridge import support
-from tritonops.ops import sampling
-from tritonops.runtime import dispatch
 from tritonops.runtime.buffers import buffers_of
-from tritonops.runtime.recording import Recorder
-
-
-def claim_meta_tensors():
-    dispatch.is_ours, dispatch.autocasts = lambda _: True, lambda _: False
-    sampling.autocasts = dispatch.autocasts
-    support._tensor_refusal = lambda tensor, dtypes, _: None if tensor.dtype in dtypes else "dtype"
+from tritonops.runtime.driver import Binary
+from tritonops.runtime.recording import Recorder, meta_as_gpu
+from tritonops.tuning.sweep import record_row
 
 
 def launches(op, shape, arguments, variant, mode="train"):
@@ -28,8 +19,8 @@ def launches(op, shape, arguments, variant, mode="train"):
     return launches_of(calls)
 
 
-def launches_of(calls):
-    plans = [call.op.plan(call.attrs, buffers_of(call.tensors), {}) for call in calls]
+def launches_of(calls, tuned=None):
+    plans = [call.op.plan(call.attrs, buffers_of(call.tensors), tuned or {}) for call in calls]
     return {launch.source: launch for plan in plans for launch in plan.launches}
 
 
@@ -39,14 +30,6 @@ def affine_grid_launches():
     with Recorder(dry=True) as recorder:
         affine_grid(theta, (2, 1, 24, 32), False).sum().backward()
     return launches_of(recorder.calls)
-
-
-def assert_takes_our_parameters(ptx, launch):
-    """The driver trusts us on the parameters' sizes and order."""
-    declared = re.findall(r"\.param \.[a-z](\d+)( \.ptr)?", ptx.split(".entry")[1].split(")")[0])
-    slots, numbers = launch.parameters()
-    passed = [("64", " .ptr")] * len(slots) + [(str(8 * ctypes.sizeof(number)), "") for number in numbers]
-    assert declared == passed + [("64", " .ptr")] * 2
 
 
 CALLS = {
@@ -64,8 +47,8 @@ CALLS = {
 }
 
 
+@meta_as_gpu()
 def compile_all(capability, variants):
-    claim_meta_tensors()
     names, found = set(), affine_grid_launches()
     for op, arguments in CALLS.items():
         for variant in variants:
@@ -73,21 +56,23 @@ def compile_all(capability, variants):
             found |= launches(op, [2, 16, 24, 32], arguments, variant)
     for shape, size, variant in (([2, 8, 23, 17], 7, "bf16-nhwc"), ([2, 3, 41, 31], 1, "fp16-nchw")):
         found |= launches("adaptive_max_pool2d", shape, {"output_size": size}, variant, "infer")
+    found |= launches(
+        "max_pool2d", [1, 2, 40, 50], {"kernel_size": 12, "stride": 7, "return_indices": True}, variants[0]
+    )
     for source, launch in found.items():
         kernel = source.compile(capability)
-        ptx, needs = kernel.asm["ptx"], kernel.metadata
-        assert_takes_our_parameters(ptx, launch)
+        ptx, (slots, numbers) = kernel.asm["ptx"], launch.parameters()
+        Binary.of(kernel).with_scratch(len(slots), numbers)
         first_access = re.search(r"griddepcontrol\.wait|\.global\.", ptx.split(".entry")[1])[0]
         assert (first_access == "griddepcontrol.wait") == (capability >= 90)
-        assert needs.global_scratch_size == needs.profile_scratch_size == 0
         assert f"sm_{capability}" in ptx
         assert ("atom." in ptx or "red.global" in ptx) == (source.name == "sample_backward_kernel")
         names.add(source.name)
     print(*sorted(names))
 
 
+@meta_as_gpu()
 def count_kernels():
-    claim_meta_tensors()
     draw = random.Random(0)
     bins = [(f"adaptive_{kind}_pool2d", {"output_size": 7}) for kind in ("avg", "max")]
     for op, arguments in [*CALLS.items(), *bins]:
@@ -95,3 +80,24 @@ def count_kernels():
             shapes = [[draw.randint(1, 16), 16, draw.randint(8, 200), draw.randint(8, 200)] for _ in range(200)]
             arguments = {name: value for name, value in arguments.items() if name != "return_indices"}
             print(op, variant, len(set().union(*(launches(op, shape, arguments, variant) for shape in shapes))))
+
+
+@meta_as_gpu()
+def count_large_windows_and_exponents():
+    def count(name, calls):
+        print(name, len(set().union(*(launches(*call) for call in calls))))
+
+    for variant in ("fp32-nchw", "bf16-nchw", "bf16-nhwc"):
+        for op in ("max_pool2d", "avg_pool2d"):
+            sliding = [{"kernel_size": k, "stride": 1, "padding": k // 2} for k in range(33, 63)]
+            count("windows", ((op, [2, 16, 4 * k, 4 * k], {"kernel_size": k}, variant) for k in range(17, 47)))
+            count("windows", ((op, [2, 16, 96, 128], {"kernel_size": k}, variant) for k in range(17, 47)))
+            count("windows", ((op, [2, 16, 96, 128], arguments, variant) for arguments in sliding))
+        exponents = [1 + step / 25 for step in range(100)]
+        count(
+            "exponents", (("lp_pool2d", [2, 8, 16, 16], {"norm_type": p, "kernel_size": 2}, variant) for p in exponents)
+        )
+        triton = {"size": 5, "backend": "triton"}
+        count(
+            "exponents", (("local_response_norm", [2, 8, 16, 16], triton | {"beta": p - 1}, variant) for p in exponents)
+        )

@@ -9,8 +9,9 @@ KERNELS = "affine_grid gather lrn lrn_repair lrn_scan reduce restage sample samp
     ("capability", "variants"),
     [
         (90, ("fp32-nchw", "bf16-nhwc", "fp64-nhwc-sliced")),
-        (80, ("fp16-nchw", "bf16-nhwc")),
-        (89, ("fp16-nchw", "bf16-nhwc")),
+        (70, ("fp16-nchw",)),
+        (80, ("fp16-nchw",)),
+        (89, ("fp32-nchw", "bf16-nhwc")),
         (100, ("fp16-nchw", "bf16-nhwc")),
     ],
 )
@@ -23,3 +24,11 @@ def test_200_random_shapes_need_at_most_10_kernels_for_both_directions():
     output = python("from tests.kernels.compiling import *; count_kernels()", interpret=False)
     counts = [line.split() for line in output.splitlines() if line[-1:].isdigit()]
     assert len(counts) == 39 and [count for count in counts if not 1 <= int(count[2]) <= 10] == []
+
+
+def test_large_windows_and_exponents_are_run_time_values():
+    output = python("from tests.kernels.compiling import *; count_large_windows_and_exponents()", interpret=False)
+    counts = [line.split() for line in output.splitlines() if line[-1:].isdigit()]
+    assert len(counts) == 24 and all(
+        1 <= int(count) <= {"windows": 12, "exponents": 4}[kind] for kind, count in counts
+    ), counts

@@ -5,16 +5,18 @@ import torch
 
 from tests.harness import DEVICE, assert_near, exact
 from tritonops.bench import peers
-from tritonops.bench.sweep import record_row
 from tritonops.bench.workloads import Row, run
-from tritonops.plans import gather, lrn, reduce_tiles, sampler_tiles, stencil
+from tritonops.engines import gather_plan, reduce_tiles, stencil_plan
+from tritonops.ops.lrn import lrn_plan
+from tritonops.ops.sample import sample_tiles
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import buffers_of
+from tritonops.tuning.sweep import record_row
 
 OVERLAP = {"kernel_size": 3, "stride": 2, "padding": 1}
 # Per list: calls among which each config suits at least one. The first that it suits is run.
 CALLS = {
-    "stencil": (stencil, [
+    "stencil": (stencil_plan, [
         ("max_pool2d", [1, 2, 9, 7], OVERLAP, "fp32-nchw"),
         ("avg_pool2d", [1, 1, 9, 16], OVERLAP | {"stride": 1}, "fp32-nchw"),
         ("avg_pool2d", [1, 4, 7, 5], OVERLAP | {"stride": 1}, "fp32-nhwc"),
@@ -27,9 +29,9 @@ CALLS = {
         ("adaptive_max_pool2d", [2, 3, 11, 9], {"output_size": 1}, "fp32-nchw"),
         ("adaptive_max_pool2d", [1, 3, 41, 31], {"output_size": 1}, "fp32-nchw"),
     ]),
-    "gather": (gather, [("pad", [2, 3, 9, 10], {"pad": [1, 2, 1, 0], "mode": "reflect"}, "fp32-nchw")]),
-    "lrn": (lrn, [("local_response_norm", [2, 40, 2, 3], {"size": 3, "alpha": 1.0}, "fp32-nhwc")]),
-    "sampler": (sampler_tiles, [
+    "gather": (gather_plan, [("pad", [2, 3, 9, 10], {"pad": [1, 2, 1, 0], "mode": "reflect"}, "fp32-nchw")]),
+    "lrn": (lrn_plan, [("local_response_norm", [2, 40, 2, 3], {"size": 3, "alpha": 1.0}, "fp32-nhwc")]),
+    "sampler": (sample_tiles, [
         *(("warp", [1, channels, 16, 5], {}, "fp32-nchw") for channels in (2, 6)),
         *(("warp", [1, channels, 16, 2], {}, "fp32-nhwc") for channels in (4, 8, 12, 40)),
     ]),

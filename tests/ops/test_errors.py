@@ -61,7 +61,6 @@ REFUSED = [
     ("grid must be on", lambda: T.grid_sample(x, grid.to("meta"), align_corners=True)),
     ("mode", lambda: T.grid_sample(x, grid, "cubic", align_corners=True)),
     ("padding_mode", lambda: T.warp(x, x[:, :2], padding_mode="wrap")),
-    ("bicubic", lambda: T.spatial_transformer(x[None], randn(1, 12), mode="bicubic")),
     (r"theta must have shape \(2, 2, 3\)", lambda: T.spatial_transformer(x, theta.mT)),
     ("theta", lambda: T.affine_grid(theta, (3, 1, 4, 4), False)),
     ("size", lambda: T.spatial_transformer(x, theta, (4, 0))),

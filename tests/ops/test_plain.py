@@ -6,7 +6,7 @@ import torch
 import tritonops as T
 from tests.harness import ON_GPU, assert_near, launched, randn
 from tritonops.bench.workloads import run
-from tritonops.runtime import signatures
+from tritonops.runtime import cache, devices
 
 CALLS = [
     lambda x: T.pool(x, "max", (3, 2), 2, ((3, 0), 1), dilation=(1, 2), convention="full"),
@@ -28,15 +28,15 @@ CALLS = [
 
 
 @pytest.mark.parametrize("function", CALLS)
-def test_plain_torch_agrees(function, monkeypatch):
+def test_plain_torch_agrees(function, monkeypatch, own_plans):
     x = randn(2, 3, 5, 6, dtype=torch.float64).requires_grad_()
     grad = torch.randn_like(function(x))
     ours = run(function, [x], grad)
     assert launched
     launched.clear()
     if not ON_GPU:
-        monkeypatch.setattr(signatures, "INTERPRETED", False)
-        signatures.cache.clear()
+        monkeypatch.setattr(devices, "kernel_device_types", {"cuda"})
+        cache.runs.clear()
     for result, expected in zip(run(function, [x.detach().cpu().requires_grad_()], grad.cpu()), ours, strict=True):
         assert_near(result, expected)
     assert function(x.cpu()).is_contiguous()

@@ -214,3 +214,13 @@ def test_small_adaptive_maxima_without_winners(dtype, layout):
     for size in (7, 4):  # unrolled, and in a loop
         assert_same_bits(T.adaptive_max_pool2d(x, size), F.adaptive_max_pool2d(exact(x), size))
     assert launched == ["gather_kernel"] * 2
+
+
+@pytest.mark.parametrize("layout", ["planar", "channels_last"])
+@pytest.mark.parametrize("window", [(9, 9, 0), (12, 5, 4), (34, 1, 17), (10, 13, 2)])
+@pytest.mark.parametrize("options", [{"dilation": 2}, {"count_include_pad": False}, {"ceil_mode": True}])
+def test_windows_that_are_run_time_values(options, window, layout):
+    name = "max_pool2d" if "dilation" in options else "avg_pool2d"
+    ours, theirs = (lambda x, ops=ops: getattr(ops, name)(x, *window, **options) for ops in (T, F))
+    compare(ours, theirs, randn(1, 4, 35, 38, layout=layout).round())
+    assert set(launched) == {"reduce_kernel", "gather_kernel"}

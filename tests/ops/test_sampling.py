@@ -176,3 +176,20 @@ def test_a_list_of_points_reads_a_channels_last_copy():
     x, grid = randn(2, 8, 6, 7), randn(2, 1, 11, 2).tanh()
     compare(*(lambda x, grid, ops=ops: ops.grid_sample(x, grid, align_corners=True) for ops in (T, F)), x, grid)
     assert launched[:2] == ["restage_kernel", "sample_kernel"]
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+def test_tricubic(padding):
+    options = {"mode": "bicubic", "padding_mode": padding, "align_corners": False}
+
+    def reference(x, grid):
+        """Bicubic planes, weighed along the depth. Sampling an identity matrix gives those weights."""
+        points, depth = grid.flatten(1, 3)[:, None], x.shape[2]
+        planes = F.grid_sample(x.flatten(1, 2), points[..., :2], **options).unflatten(1, (-1, depth))
+        identity = torch.eye(depth, dtype=x.dtype).view(1, depth, 1, depth)
+        weights = F.grid_sample(identity, F.pad(points[..., 2:], (0, 1)), **options)
+        return (planes * weights[:, None]).sum(2).view(1, -1, *grid.shape[1:4])
+
+    compare(
+        lambda x, grid: T.grid_sample(x, grid, **options), reference, randn(1, 2, 4, 5, 3), randn(1, 2, 3, 2, 3) * 0.7
+    )

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import tritonops as T
 from tests.harness import DEVICE, ON_GPU, assert_near, exact, launched, randn
 from tritonops.bench.workloads import run
-from tritonops.runtime import signatures
+from tritonops.runtime import cache
 from tritonops.runtime.recording import Recorder
 
 CALLS = {
@@ -98,7 +98,9 @@ def test_torch_func(function):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile(dynamic):
     torch._dynamo.reset()
-    compiled = torch.compile(everything, fullgraph=True, dynamic=dynamic, backend="inductor" if ON_GPU else "aot_eager")
+    compiled = torch.compile(
+        everything, fullgraph=True, dynamic=dynamic, backend="inductor" if ON_GPU or not dynamic else "aot_eager"
+    )
     assert_agree(compiled, everything, data(2, 3, 4, 6))
     if dynamic:
         assert_agree(compiled, everything, data(4, 3, 7, 5))
@@ -188,7 +190,7 @@ def test_autocast_samples_half_data_without_a_copy(layout, size):
 @pytest.mark.gpu
 def test_a_shape_first_seen_during_capture():
     x, graph = data(3, 4, 7, 9), torch.cuda.CUDAGraph()
-    signatures.cache.clear()
+    cache.runs.clear()
     with torch.cuda.graph(graph):
         y = everything(x)
         (gradient,) = torch.autograd.grad(y.square().sum(), x)

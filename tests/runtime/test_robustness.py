@@ -13,22 +13,22 @@ import tritonops as T
 from tests.harness import DEVICE, assert_near, python, randn
 from tests.runtime.test_ecosystem import everything
 from tritonops.bench.workloads import run
-from tritonops.runtime import launch, signatures
+from tritonops.runtime import cache, driver
 
 
 def test_the_plan_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(signatures, "CACHE_SIZE", 6)
-    signatures.cache.clear()
+    monkeypatch.setattr(cache, "MOST_KEYS", 6)
+    cache.runs.clear()
     for width in range(1, 12):
         assert T.pad(randn(width), (1, 0)).shape == (width + 1,)
-        assert len(signatures.cache) <= 6
+        assert len(cache.runs) <= 6
 
 
 @pytest.mark.gpu
 def test_eight_threads_on_their_own_streams():
     inputs = [randn(2, 3, 4 + i, 6, dtype=torch.float64).requires_grad_() for i in range(8)]
-    signatures.cache.clear()
-    launch._loaded.cache_clear()
+    cache.runs.clear()
+    driver._load.cache_clear()
     torch.cuda.synchronize()
 
     def work(x):
@@ -75,7 +75,7 @@ def test_the_call_after_out_of_memory_works():
 
 @pytest.mark.gpu
 def test_memory_stays_flat_over_changing_shapes(monkeypatch):
-    monkeypatch.setattr(signatures, "CACHE_SIZE", 256)
+    monkeypatch.setattr(cache, "MOST_KEYS", 256)
     draw, source = random.Random(0), torch.randn(9 * 8 * 64 * 64, device=DEVICE)
 
     def calls(count):
@@ -83,7 +83,7 @@ def test_memory_stays_flat_over_changing_shapes(monkeypatch):
             shape = draw.randint(2, 9), 8, draw.randint(4, 64), draw.randint(1, 8) * 8
             x = source[: torch.Size(shape).numel()].view(shape).requires_grad_()
             torch.autograd.grad(T.pad_transform(T.max_pool2d(x, 2), [1], [0]).sum(), x)
-        signatures.cache.clear()
+        cache.runs.clear()
         gc.collect()
         return tracemalloc.get_traced_memory()[0], torch.cuda.memory_allocated()
 

@@ -7,12 +7,12 @@ import torch
 import tritonops as T
 from tests.harness import DEVICE, randn
 from tests.kernels.test_configs import CALLS
-from tritonops.plans.lrn import SCAN_CONFIGS
-from tritonops.runtime import op, tables
+from tritonops.ops.lrn.lrn_plan import SCAN_CONFIGS
+from tritonops.runtime import devices, tables
 from tritonops.runtime.buffers import buffers_of
 from tritonops.runtime.recording import Recorder
 
-GPU = op.gpu_name(torch.device(DEVICE))
+GPU = devices.gpu_name(torch.device(DEVICE))
 # As the first release wrote it. Every later one must read it.
 FORMAT_1 = """{"format": 1, "gpus": {"%s": {"gather": {
     "copy constant bytes=4,4 flat=4": {"BYTES": 4, "VECTORS": 8, "num_warps": 4}}}}}"""
@@ -60,3 +60,17 @@ def test_every_shipped_entry_is_a_listed_config():
     assert entries
     for (kernel, _), entry in entries.items():
         assert entry in map(tables.entry_of, SCAN_CONFIGS if kernel == "lrn_scan" else CALLS[kernel][0].CONFIGS)
+
+
+def test_recording_keeps_other_keys_and_the_mode(table):
+    table.write_text(json.dumps({"format": 1, "gpus": {}, "note": "ours"}))
+    table.chmod(0o664)
+    tables.record(table, GPU, ("a", "b"), {"N": 1})
+    assert json.loads(table.read_text())["note"] == "ours" and table.stat().st_mode & 0o777 == 0o664
+
+
+@pytest.mark.parametrize(("name", "value"), [("TRITONOPS_TABLE", "~/tuning.json"), ("TRITONOPS_HOME", "~")])
+def test_a_tilde_is_the_home_folder(name, value, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(name, value)
+    assert tables.user_table() == tmp_path / "tuning.json"

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 
 import tritonops as T
 from tests.harness import assert_near, assert_same_bits, exact, laid_out, launched, randn
-from tritonops.ops.padding import Padding, pad_op
-from tritonops.runtime import plan, signatures
+from tritonops.ops.pad.pad_ops import Padding, pad_op
+from tritonops.runtime import cache, plan
+from tritonops.runtime.buffers import buffers_of
 from tritonops.runtime.op import Op
 from tritonops.runtime.recording import Recorder
 
@@ -48,10 +49,10 @@ def test_a_like_gradient_is_told_apart(twist, pool):
         assert launched[-1] == "stencil_kernel" and result.requires_grad == tensor.requires_grad
 
 
-def test_a_warm_gradient_skips_the_rule(monkeypatch):
+def test_a_warm_call_makes_no_plan(monkeypatch):
     x = randn(2, 4, 4).requires_grad_()
     T.max_pool2d(x, 2).sum().backward()
-    monkeypatch.setattr(Op, "backward", None)
+    monkeypatch.setattr(Op, "plan", None)
     launched.clear()
     T.max_pool2d(x, 2).sum().backward()
     assert launched[0] == launched[-1] == "stencil_kernel" and len(launched) > 1
@@ -69,11 +70,11 @@ def test_grad_mode_and_dispatch_modes_are_told_apart():
         assert len(recorder.calls) == 1
 
 
-def test_more_shapes_than_are_recalled():
-    for width in [*range(1, 2 * signatures.RECENT)] * 2:
-        x = randn(width)
+def test_more_strides_than_a_key_keeps():
+    for step in [*range(1, 2 * cache.MOST_VARIANTS)] * 2:
+        x = randn(3 * step)[::step]
         assert_same_bits(T.pad(x, (1, 0)), F.pad(x, (1, 0)))
-    assert launched == ["gather_kernel"] * 2 * (2 * signatures.RECENT - 1)
+    assert launched == ["gather_kernel"] * 2 * (2 * cache.MOST_VARIANTS - 1)
 
 
 def test_a_graphs_call_without_grad():
@@ -125,3 +126,11 @@ def test_overlapped_launches_wait_for_their_inputs(side, captured, monkeypatch, 
         x.normal_()
         result = (graph.replay(), result)[1] if captured else chain(T, x)
         assert torch.equal(result, chain(F, x))
+
+
+def test_only_a_launch_of_the_same_plan_may_start_early():
+    with Recorder() as recorder:
+        T.max_pool2d(randn(1, 1, 40, 40), 35, 1)
+        T.max_pool2d(randn(1, 1, 4, 4), 2)
+    plans = [call.op.plan(call.attrs, buffers_of(call.tensors), {}) for call in recorder.calls]
+    assert [[launch.parameters()[1][-1].value for launch in plan.launches] for plan in plans] == [[1, 0], [0]]

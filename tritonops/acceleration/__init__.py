@@ -1,1 +1,1 @@
-"""Running an existing model on our ops."""
+"""Running torch's own calls on our kernels."""

@@ -1,102 +1,106 @@
-"""`accelerate` and `restore`: they set and remove a `forward` on instances."""
+"""`enable`, which routes the whole process, and `accelerate`, which routes one model through its hooks."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
-from types import CodeType, MethodType
+import threading
+import weakref
+from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
-from tritonops.acceleration.compiled import has_method
-from tritonops.acceleration.parts import LAYERS, parts_to_scope
-from tritonops.acceleration.scope import run_in_scope, run_watched, swaps, thread, traced_scope
-from tritonops.ops.pooling import TORCH_POOLS
-from tritonops.runtime.signatures import recall
+from tritonops.acceleration import scope
+from tritonops.acceleration.overrides import registration
+from tritonops.acceleration.substitutes import COMPOSITES, NAMES, Composites
+from tritonops.runtime import compat
 
 Model = TypeVar("Model", bound=nn.Module)
-Run = Callable[..., Any]  # `run_in_scope` or `run_watched`
-# torch's pooling layer -> (the operator, the attributes that are its arguments)
-_POOLS = {
-    getattr(nn, name): (TORCH_POOLS[layer.function], layer.keywords) for name, layer in LAYERS.items() if "Pool" in name
-}
+
+_HOOKS = "_tritonops_hooks"
+_switching = threading.RLock()
 
 
-# Users' pickles name `_forward`, `_replicate` and `_install`.
-def _forward(module: nn.Module, run: Run, earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`earlier` is a `forward` that was already set on the instance, or None."""
-    if earlier is not None:
-        return run(earlier, *args, **kwargs)
-    return run(type(module).forward, module, *args, **kwargs)
+def _switch(on: bool) -> bool:
+    """Returns the earlier state."""
+    with _switching:
+        earlier = scope.enabled
+        if on and not earlier:
+            registration.acquire()
+        scope.enabled = on
+        if earlier and not on:
+            registration.release()
+    return earlier
 
 
-@functools.cache
-def _code_for(code: CodeType, module: str, name: str) -> CodeType:
-    """Dynamo counts recompilations, and learns which sizes vary, by code object: each class needs its own."""
-    return code.replace(co_name=f"accelerated_{module}_{name}".replace(".", "_"))
+def enable() -> contextlib.AbstractContextManager[Any]:
+    """From now on, torch's own calls in this process run our kernels. No model is touched.
+
+    As `with tritonops.enable():` it puts back the earlier state on exit.
+    """
+    undo = contextlib.ExitStack()
+    undo.callback(_switch, _switch(True))
+    return undo
 
 
-def _method(module: nn.Module, run: Run) -> MethodType:
-    """Dynamo guards a partial by identity and in Python, so equal blocks would each compile, and run slower."""
-    original, nests = type(module).forward, run is run_in_scope
-    pool, attributes = _POOLS.get(type(module), (None, ()))
-
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            # A guard through the class would keep Dynamo from skipping those of unchanged modules. It sets none itself.
-            current = original if has_method(type(self), "forward", original) else type(self).forward
-            with traced_scope():
-                return current(self, *args, **kwargs)
-        # Short cuts, all in this frame: amid a model's other work each Python call costs microseconds.
-        if pool and not kwargs and (warm := recall(pool, tuple(map(self.__dict__.get, attributes)), args)):
-            return warm(*args)[0]
-        if nests and thread.routes:
-            return type(self).forward(self, *args, **kwargs)
-        return run(type(self).forward, self, *args, **kwargs)
-
-    forward.__code__ = _code_for(forward.__code__, type(module).__module__, type(module).__name__)
-    vars(forward).update(__wrapped__=original, scoped_by=run)  # the first is for inspect.signature
-    return MethodType(forward, module)
+def disable() -> None:
+    """Undoes `enable`. Accelerated models stay accelerated."""
+    _switch(False)
+    _forget_interrupted_forwards()
 
 
-def _settings(module: nn.Module) -> tuple[Any, ...] | None:
-    """(run, earlier), if the module is accelerated."""
-    forward: Any = vars(module).get("forward")
-    if inspect.ismethod(forward) and hasattr(forward, "scoped_by"):
-        return forward.scoped_by, None
-    return forward.args[1:] if getattr(forward, "func", None) is _forward else None
+def _forget_interrupted_forwards() -> None:
+    scope.is_in_forward()
+    Composites.remove_closed()
 
 
-def _replicate(module: nn.Module) -> nn.Module:
-    """DataParallel copies attributes, which would leave the replica running the original."""
-    replica = type(module)._replicate_for_data_parallel(module)
-    if settings := _settings(module):
-        _install(replica, *settings)
-    return replica
+class Hooks:
+    """A module's two hooks. Ours stay in the dispatcher while one of these lives, be it a copy or from a pickle."""
+
+    def __init__(self, module: nn.Module, with_composites: bool) -> None:
+        # Through the base class, since a scripted module refuses hooks but runs them.
+        before = nn.Module.register_forward_pre_hook(
+            module, scope.enter_with_composites if with_composites else scope.enter
+        )
+        self.__setstate__((before, nn.Module.register_forward_hook(module, scope.leave, always_call=True)))
+
+    def __getstate__(self) -> Any:
+        return self.handles
+
+    def __setstate__(self, handles: Any) -> None:
+        registration.acquire()
+        self.handles, self.release = handles, weakref.finalize(self, registration.release)
+        self.release.atexit = False
+
+    def remove(self) -> None:
+        for handle in self.handles:
+            handle.remove()
+        self.release()
 
 
-class _Reinstalling(functools.partial[nn.Module]):
-    """A method is pickled as a look-up by name. This is loaded just before it, and sets what it will find."""
+@functools.lru_cache(1024)
+def _names_in(kind: type) -> frozenset[str]:
+    """The global names and attributes that a class's methods use."""
+    methods = (method for base in kind.__mro__ if base is not nn.Module for method in vars(base).values())
+    codes = [inspect.unwrap(method).__code__ for method in methods if inspect.isfunction(inspect.unwrap(method))]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    return frozenset(name for code in codes for name in code.co_names)
 
-    run: Run
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _install, (*self.args, self.run, None)
+def _calls(module: nn.Module, names: Collection[str]) -> bool:
+    held = (value.func if isinstance(value, functools.partial) else value for value in vars(module).values())
+    holds = any(inspect.isroutine(value) and NAMES.get(value) in names for value in held)
+    return holds or not _names_in(type(module)).isdisjoint(names)
 
 
-def _install(module: nn.Module, run: Run, earlier: Any) -> Any:
-    forward: Any
-    replicate: Any
-    if earlier is None:
-        forward, replicate = _method(module, run), _Reinstalling(_replicate, module)
-        replicate.run = run
-    else:  # a partial holds both as data, so deepcopy and pickle bind it to the copy
-        forward, replicate = functools.partial(_forward, module, run, earlier), functools.partial(_replicate, module)
-        vars(forward).update(__wrapped__=earlier, __name__="forward")
-    vars(module).pop("forward", None)
-    vars(module).update(_replicate_for_data_parallel=replicate, forward=forward)  # in this order, for pickle
-    return replicate
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The children that other code may call on their own, as a Lightning module's `training_step` does."""
+    for child in map(compat.uncompiled, module.children()):
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield from _parts(child)
+        elif any(_calls(inner, NAMES.values()) for inner in child.modules()):
+            yield child
 
 
 def _check(model: object) -> None:
@@ -104,13 +108,17 @@ def _check(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
+def _hook(module: nn.Module) -> None:
+    if _HOOKS not in vars(module) or not vars(module)[_HOOKS].release.alive:
+        vars(module)[_HOOKS] = Hooks(module, _calls(module, COMPOSITES))
+
+
 def accelerate(model: Model) -> Model:
-    """In place: the model's modules, and its torch.nn.functional calls, use our ops."""
+    """In place: torch's calls in this model's forward and backward run our kernels."""
     _check(model)
-    swaps.forget()
-    for module, holds_function in parts_to_scope(model):
-        if _settings(module) is None:
-            _install(module, run_watched if holds_function else run_in_scope, vars(module).get("forward"))
+    root = compat.uncompiled(model)
+    for module in (root, *_parts(root), *(module for module in root.modules() if _calls(module, COMPOSITES))):
+        _hook(module)
     return model
 
 
@@ -118,8 +126,40 @@ def restore(model: Model) -> Model:
     """Undoes `accelerate`."""
     _check(model)
     for module in model.modules():
-        if settings := _settings(module):
-            del vars(module)["forward"], vars(module)["_replicate_for_data_parallel"]
-            if settings[1] is not None:
-                vars(module)["forward"] = settings[1]
+        _remove_old_forward(module)
+        if (hooks := vars(module).pop(_HOOKS, None)) is not None:
+            hooks.remove()
+    _forget_interrupted_forwards()
     return model
+
+
+# Models pickled by 0.2 had a `forward` on instances, and name `_install`, `_forward` and `_replicate`.
+def _remove_old_forward(module: nn.Module) -> None:
+    if getattr(forward := vars(module).get("forward"), "func", None) is _forward:
+        del vars(module)["forward"], vars(module)["_replicate_for_data_parallel"]
+        if (earlier := forward.args[2]) is not None:
+            vars(module)["forward"] = earlier
+
+
+def _install(module: nn.Module, *_: Any) -> None:
+    """Called as the module's state is read, just before pickle sets it."""
+
+    def upgrade(state: dict[str, Any]) -> None:
+        del vars(module)["__setstate__"], state["_replicate_for_data_parallel"]
+        if getattr(state["forward"], "__func__", None) is type(module).forward:
+            del state["forward"]
+        module.__setstate__(state)
+        _hook(module)
+
+    vars(module)["__setstate__"] = upgrade
+
+
+def _forward(module: nn.Module, _run: None, earlier: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _remove_old_forward(module)
+    _hook(module)
+    return type(module).forward(module, *args, **kwargs) if earlier is None else earlier(*args, **kwargs)
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    _remove_old_forward(module)
+    return type(module)._replicate_for_data_parallel(module)

@@ -1,122 +1,143 @@
-"""While an accelerated module runs, this thread's torch.nn.functional calls go to `route`.
+"""Which calls are routed: all under `enable`, or those of an accelerated module's forward and of its backward.
 
-A TorchFunctionMode would add microseconds to every other op, so in eager mode we swap the
-functions themselves, for just as long as some thread is inside. Other threads pass straight
-through. Under Dynamo a mode costs only its guards at run time, and there we use one.
+A scope decides only speed. Any mix of our kernels and torch's gives the right result.
 """
 
+import bisect
 import contextlib
-import functools
+import sys
 import threading
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils import checkpoint
 
-from tritonops.acceleration.compiled import route_compiled
-from tritonops.acceleration.routing import ROUTES, route
-from tritonops.acceleration.swaps import Swaps
-from tritonops.ops.arguments import ArgumentError
-from tritonops.runtime.dispatch import is_exporting
-from tritonops.runtime.signatures import is_traced
+from tritonops.acceleration.substitutes import Composites
+from tritonops.runtime import compat
+
+# How far routing reaches: our KERNELS under torch's autograd nodes, or our own NODES too.
+OFF, KERNELS, NODES = range(3)
+_MOST_SPANS = 4096
+
+enabled = False
+# Models pickled by 0.2 name these two.
+run_in_scope = run_watched = None
+
+
+class _Forward(NamedTuple):
+    """A running call of an accelerated module."""
+
+    frame: FrameType
+    module_id: int
+    first_node: int
+    mode: Composites | None
 
 
 class _Thread(threading.local):
-    routes = False
+    is_inside = is_suspended = False
+
+    def __init__(self) -> None:
+        self.forwards: list[_Forward] = []
 
 
 thread = _Thread()
+_spans: list[tuple[int, int]] = []  # of the numbers of autograd nodes that accelerated modules made; sorted
+_accelerated_traces: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def _route_once(theirs: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """What the call does in turn is not the model's own code."""
-    # A compiler at work below us calls these functions too.
-    in_compiler = is_traced() and torch._guards.TracingContext.try_get() is not None and not is_exporting()
-    if not thread.routes or in_compiler:
-        return theirs(*args, **kwargs)
-    thread.routes = False
+def _remember_nodes(first: int, end: int) -> None:
+    if first < end:
+        bisect.insort(_spans, (first, end))
+        del _spans[:-_MOST_SPANS]
+
+
+def _end_forward() -> None:
+    forward = thread.forwards.pop()
+    if forward.mode is not None:
+        forward.mode.close()
+    if not thread.forwards:
+        thread.is_inside = False
+        _remember_nodes(forward.first_node, compat.next_node_number())
+
+
+def is_in_forward() -> bool:
+    """Ctrl-C skips a module's last hook, so a forward counts only while its frame is on the stack."""
+    while thread.forwards:
+        frame, wanted = sys._getframe(1), thread.forwards[-1].frame
+        while frame is not wanted and frame is not None:
+            frame = frame.f_back  # type: ignore[assignment]
+        if frame is wanted:
+            return True
+        _end_forward()
+    return False
+
+
+def reach() -> int:
+    if thread.is_suspended:
+        return OFF
+    if thread.is_inside and is_in_forward():
+        return NODES
+    if not enabled and _spans and (node := compat.running_backward_node()) is not None:
+        number = compat.node_number(node)
+        place = bisect.bisect(_spans, (number + 1,))
+        if place and number < _spans[place - 1][1]:
+            if is_grad_enabled():  # a recomputation or a higher derivative: the node that was just made is ours too
+                _remember_nodes(compat.next_node_number() - 1, compat.next_node_number())
+            return KERNELS
+    return KERNELS if enabled else OFF
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    earlier, thread.is_suspended = thread.is_suspended, True
     try:
-        return route(theirs, args, kwargs)
+        yield
     finally:
-        thread.routes = True
+        thread.is_suspended = earlier
 
 
-def _router(theirs: Callable[..., Any]) -> Callable[..., Any]:
-    ours = ROUTES[theirs][1]
-
-    def router(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not thread.routes:  # compiled modules bring their own mode
-            return theirs(*args, **kwargs)
-        if args and type(args[0]) is Tensor and args[0].is_cuda and not is_traced():
-            try:  # the common case, in as few frames as can be
-                return ours(*args, **kwargs)
-            except ArgumentError:
-                pass
-        return _route_once(theirs, args, kwargs)
-
-    router.__name__ = theirs.__name__
-    return router
+@compat.constant_to_dynamo
+def _mark_trace() -> bool:
+    _accelerated_traces.add(compat.dynamo_trace())
+    return True
 
 
-def _scoped_again(make: Callable[..., Any]) -> Callable[..., Any]:
-    """For checkpointing, whose recomputation comes after the forward and must take the same route."""
-
-    def stand_in(recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return make(functools.partial(run_in_scope, recompute) if thread.routes else recompute, *args, **kwargs)
-
-    return stand_in
-
-
-class _ReentrantCheckpoint(checkpoint.CheckpointFunction):
-    apply = staticmethod(_scoped_again(checkpoint.CheckpointFunction.apply))
+def routes_compiled_graph() -> bool:
+    """For the graph that is being compiled, whose code is then reused only where the answer would be the same."""
+    if (trace := compat.dynamo_trace()) is not None and trace in _accelerated_traces:
+        return True
+    compat.guard_compiled_code(__name__, "enabled")
+    compat.guard_compiled_code(__name__, "thread", "is_inside")
+    return enabled or thread.is_inside
 
 
-_STAND_INS = {theirs: _router(theirs) for theirs in ROUTES}
-_STAND_INS[checkpoint._CheckpointFrame] = _scoped_again(checkpoint._CheckpointFrame)
-swaps = Swaps(_STAND_INS | {checkpoint.CheckpointFunction: _ReentrantCheckpoint})
+def _begin_forward(module: nn.Module, with_composites: bool) -> None:
+    if thread.is_inside:
+        is_in_forward()  # forgets any that was interrupted
+    mode = Composites.open() if with_composites else None
+    thread.forwards.append(_Forward(sys._getframe(2), id(module), compat.next_node_number(), mode))
+    thread.is_inside = True
 
 
-class _Mode(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if is_dynamo_compiling():
-            return route_compiled(func, args, kwargs)
-        return _route_once(func, args, kwargs) if func in ROUTES else func(*args, **kwargs)
+# Users' pickles name the three hooks.
+@compat.never_compiled_alone
+def enter(module: nn.Module, _inputs: Any) -> None:
+    _mark_trace() if is_dynamo_compiling() else _begin_forward(module, False)
 
 
-def traced_scope() -> contextlib.AbstractContextManager[Any]:
-    """The scope as Dynamo traces it."""
-    is_inside = any(isinstance(mode, _Mode) for mode in _get_current_function_mode_stack())
-    return contextlib.nullcontext() if is_inside else _Mode()
+@compat.never_compiled_alone
+def enter_with_composites(module: nn.Module, _inputs: Any) -> None:
+    _mark_trace() if is_dynamo_compiling() else _begin_forward(module, True)
 
 
-def run_in_scope(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling():
-        with traced_scope():
-            return function(*args, **kwargs)
-    if thread.routes:
-        return function(*args, **kwargs)
-    with swaps:
-        try:
-            thread.routes = True
-            return function(*args, **kwargs)
-        finally:
-            thread.routes = False
-
-
-def run_watched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For a module that holds one of torch's functions in an attribute, where no swap reaches."""
-    with _Mode():
-        return run_in_scope(function, *args, **kwargs)
-
-
-def rehearse(model: torch.nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Runs any model as if accelerated, and leaves its buffers and the random number generators as they were."""
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    devices = {t.device for t in (*model.parameters(), *inputs) if isinstance(t, Tensor) and t.is_cuda}
-    with torch.random.fork_rng(devices):
-        return run_watched(torch.func.functional_call, model, buffers, inputs, keywords)
+@compat.never_compiled_alone
+def leave(module: nn.Module, _inputs: Any, _result: Any) -> None:
+    if not is_dynamo_compiling():
+        for depth in range(len(thread.forwards) - 1, -1, -1):
+            if thread.forwards[depth].module_id == id(module):
+                while len(thread.forwards) > depth:
+                    _end_forward()
+                break

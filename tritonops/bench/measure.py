@@ -15,9 +15,10 @@ from tqdm import tqdm
 
 from tritonops.bench import peers
 from tritonops.bench.timing import Timer, copy_rate, stamp
-from tritonops.bench.workloads import SAMPLERS, Row, copies_for, first, run, run_exactly
+from tritonops.bench.workloads import SAMPLERS, Row, copies_for, run, run_exactly
 from tritonops.functional import pad_transform
-from tritonops.runtime.signatures import forget_tuning
+from tritonops.runtime import compat
+from tritonops.runtime.cache import forget_tuning
 
 
 def _pad_transform(row: Row, backend: str) -> Callable[..., Any] | None:
@@ -68,12 +69,8 @@ def _settings(provider: str) -> Iterator[None]:
 def _start_worker() -> None:
     torch.set_num_threads(1)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1 << 20
+    compat.lift_recompile_limit()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-
-
-def _gradient(row: Row, inputs: Sequence[Tensor]) -> Tensor | None:
-    return torch.randn_like(first(row.ours()(*inputs))) if row.mode == "train" else None
 
 
 def _check(label: str, row: Row, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
@@ -88,7 +85,7 @@ def _check(label: str, row: Row, results: Sequence[Tensor], expected: Sequence[T
 
 def _prepare(number: int, row: Row, providers: Sequence[str]) -> None:
     inputs = row.inputs("cuda")
-    grad = _gradient(row, inputs)
+    grad = row.gradient(inputs)
     reference = peers.reference(row, inputs[0].device)
     expected = run_exactly(reference, [tensor[-1:] for tensor in inputs], None if grad is None else grad[-1:])
     for provider in providers:
@@ -104,7 +101,7 @@ def _prepare(number: int, row: Row, providers: Sequence[str]) -> None:
 
 def _time(number: int, row: Row, providers: Sequence[str], floor_bytes: int) -> dict[str, float]:
     sets = [row.inputs("cuda") for _ in range(copies_for(floor_bytes))]
-    grads = [_gradient(row, inputs) for inputs in sets]
+    grads = [row.gradient(inputs) for inputs in sets]
     timer, figures = Timer(), {}
     for provider in providers:
         if (function := _ready.get((number, provider))) is not None:

@@ -15,7 +15,6 @@ from tritonops.bench.workloads import Row
 from tritonops.cudnn_bridge.build import load
 from tritonops.cudnn_bridge.calls import DATA_TYPES, LrnCall, PadCall, int_array
 from tritonops.cudnn_bridge.support import lrn_refusal, pad_refusal
-from tritonops.ops import plain
 from tritonops.runtime.buffers import buffers_of, dense_strides, is_channels_last
 from tritonops.runtime.recording import call_behind
 
@@ -27,8 +26,10 @@ def eager(row: Row) -> Callable[..., Any]:
         return lambda x: theirs(x, **arguments)
     if row.op == "grid_sample":
         options: dict[str, Any] = {"mode": "bilinear", "padding_mode": "zeros", "align_corners": False} | row.arguments
-        return lambda x, grid: plain.grid_sample(x, grid, **options)
-    return call_behind(*row.on_meta()).compose  # type: ignore[return-value]
+        return lambda x, grid: F.grid_sample(x.to(grid.dtype), grid, **options).to(x.dtype)  # torch refuses a mix
+    call = call_behind(*row.on_meta())
+    assert call.op is not None
+    return lambda *inputs: call.op.in_plain_torch(call.attrs, inputs)[0]
 
 
 def reference(row: Row, device: torch.device) -> Callable[..., Any]:

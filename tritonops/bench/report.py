@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def with_speedups(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _geometric_mean(values: pd.Series) -> float:
+def geometric_mean(values: pd.Series) -> float:
     return float(np.exp(np.log(values).mean()))
 
 
@@ -53,10 +54,10 @@ def summary(table: pd.DataFrame) -> pd.DataFrame:
     groups = pd.concat([table, table.assign(family="all")]).groupby(["suite", "family", "mode"], sort=False)
     return groups.agg(
         rows=("name", "size"),
-        over_best_peer=("over_best_peer", _geometric_mean),
+        over_best_peer=("over_best_peer", geometric_mean),
         worst_row=("over_best_peer", "min"),
-        over_eager=("over_eager", _geometric_mean),
-        time_over_floor=("over_floor", _geometric_mean),
+        over_eager=("over_eager", geometric_mean),
+        time_over_floor=("over_floor", geometric_mean),
     ).reset_index()
 
 
@@ -67,7 +68,10 @@ def summary_text(table: pd.DataFrame) -> str:
 def _save(figure: Any, folder: Path, name: str, title: str) -> None:
     figure.suptitle(title, fontsize=10)
     figure.set_layout_engine("constrained")
-    figure.savefig(folder / f"{re.sub(r'[^A-Za-z0-9]+', '-', name)}.png", dpi=80)
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", name)[:120]
+    if re.search("[^a-z0-9_ ,-]", name) or len(stem) == 120:  # or two names could share a file
+        stem += f"-{zlib.crc32(name.encode()):08x}"
+    figure.savefig(folder / f"{stem}.png", dpi=80)
     plt.close(figure)
 
 

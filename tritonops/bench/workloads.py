@@ -71,6 +71,9 @@ class Row(NamedTuple):
             inputs.append(_coordinates(self, batch, size, device).to(torch.promote_types(x.dtype, torch.float32)))
         return [tensor.detach().requires_grad_(self.mode == "train") for tensor in inputs]
 
+    def gradient(self, inputs: Sequence[Tensor]) -> Tensor | None:
+        return torch.randn_like(first(self.ours()(*inputs))) if self.mode == "train" else None
+
     def floor_bytes(self) -> int:
         """What must cross the memory bus."""
         function, (x, *coordinates) = self.on_meta()
@@ -131,10 +134,10 @@ def _rows(suite: str, workload: Any) -> list[Row]:
     variants = ["fp32-nchw", "fp32-nhwc"] if op in SAMPLERS else ["fp32-nchw", "bf16-nchw", "bf16-nhwc"]
     has_layouts = len(shape) > 3 and shape[1] > 1
     variants = workload.get("variants", [name for name in variants if "nchw" in name or has_layouts])
-    if not all(_VARIANT.fullmatch(variant) for variant in variants):
+    if not variants or not all(_VARIANT.fullmatch(variant) for variant in variants):
         raise WorkloadError(f'"variants" must be a list such as ["bf16-nhwc", "fp32-nchw-sliced"], got {variants!r}')
     modes = workload.get("modes", ["infer", "train"])
-    if not set(modes) <= {"infer", "train"}:
+    if not modes or not set(modes) <= {"infer", "train"}:
         raise WorkloadError(f'"modes" must be a list of "infer" and "train", got {modes!r}')
     workload.setdefault("name", f"{op}-{'x'.join(map(str, shape))}")
     rows = [Row(suite, workload, variant, mode) for variant in variants for mode in modes]
@@ -146,7 +149,7 @@ def _rows(suite: str, workload: Any) -> list[Row]:
 def read_rows(paths: Iterable[Path], pattern: str = "") -> list[Row]:
     """The rows whose "name variant mode family" holds a match of the regular expression `pattern`."""
     rows: list[Row] = []
-    for path in map(Path, paths):
+    for path in (Path(path).expanduser() for path in paths):
         try:
             lines = path.read_text(encoding="utf-8-sig").split("\n")
         except (OSError, UnicodeError) as error:

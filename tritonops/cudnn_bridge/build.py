@@ -15,11 +15,11 @@ from pathlib import Path
 import torch
 import triton
 
+from tritonops.runtime.compat import constant_to_dynamo
 from tritonops.runtime.folders import user_folder, writable
 
 SOURCE = Path(__file__).with_name("bridge.cpp")
 _FLAGS = ("-std=c++17", "-shared", "-fPIC", "-Wno-deprecated-declarations")
-_AVOID = 'Or pass backend="triton", or set torch.backends.cudnn.enabled = False.'
 
 
 class BridgeBuildError(RuntimeError):
@@ -33,7 +33,7 @@ def _cudnn_folder() -> Path:
         if Path(root, "cudnn/include/cudnn.h").exists():
             return Path(root, "cudnn")
     raise BridgeBuildError(
-        f"The cuDNN bridge needs nvidia/cudnn/include/cudnn.h: install a CUDA build of torch with pip. {_AVOID}"
+        "The cuDNN bridge needs nvidia/cudnn/include/cudnn.h: install a CUDA build of torch with pip."
     )
 
 
@@ -44,7 +44,7 @@ def _compiler() -> list[str]:
             return command
     found = f"CXX={named} is not a program" if named else "none is on PATH"
     raise BridgeBuildError(
-        f"The cuDNN bridge needs a C++ compiler, and {found}. Install g++ (`apt install g++`) or set CXX. {_AVOID}"
+        f"The cuDNN bridge needs a C++ compiler, and {found}. Install g++ (`apt install g++`) or set CXX."
     )
 
 
@@ -80,7 +80,7 @@ def build() -> Path:
             result = subprocess.run(command, capture_output=True, text=True, check=False)
             if result.returncode:
                 log = f"{shlex.join(command)}\n{result.stderr}"
-                raise BridgeBuildError(f"Building the cuDNN bridge failed:\n{log}{_AVOID}")
+                raise BridgeBuildError(f"Building the cuDNN bridge failed:\n{log}")
             draft.replace(library)
     return library
 
@@ -104,3 +104,18 @@ def load() -> ctypes.CDLL:
     bridge.bridge_free.argtypes, bridge.bridge_free.restype = [pointer], None
     bridge.bridge_cudnn_version.restype = ctypes.c_size_t
     return bridge
+
+
+@functools.cache
+def _failure() -> str | None:
+    try:
+        load()
+    except (BridgeBuildError, OSError) as error:
+        return str(error)
+    return None
+
+
+@constant_to_dynamo
+def bridge_failure() -> str | None:
+    """Why the bridge cannot be built or loaded. It is tried once per process."""
+    return _failure()

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from tritonops.runtime.launch import INTERPRETED
-from tritonops.runtime.signatures import surely
+from tritonops.runtime.buffers import is_known
+from tritonops.runtime.compat import INTERPRETED
+from tritonops.runtime.devices import is_ours
 
 # From cudnn_ops.h.
 LRN_MAX_SIZE = 16
@@ -25,7 +26,7 @@ def _tensor_refusal(tensor: torch.Tensor, dtypes: tuple[torch.dtype, ...], enabl
         return f"cuDNN does not serve the dtype {tensor.dtype}"
     if not enabled:
         return "torch.backends.cudnn.enabled is False"
-    if tensor.device.type != "cuda":
+    if tensor.is_cpu or not is_ours(tensor):
         return f"cuDNN needs a CUDA tensor, and this is on the {tensor.device.type} device"
     return "cuDNN does not run under TRITON_INTERPRET=1" if INTERPRETED else None
 
@@ -34,13 +35,13 @@ def _shape_refusal(shape: Sequence[int]) -> str | None:
     count = math.prod(shape)
     if not 3 <= len(shape) <= 5:
         return "cuDNN serves ranks 3 to 5"
-    if count == 0:
+    if is_known(count == 0):
         return "cuDNN does not serve an empty tensor"
-    return "cuDNN serves fewer than 2^31 elements" if surely(count > MAX_ELEMENTS) else None
+    return "cuDNN serves fewer than 2^31 elements" if is_known(count > MAX_ELEMENTS) else None
 
 
 def lrn_shape_refusal(shape: Sequence[int]) -> str | None:
-    if surely(shape[0] > LRN_MAX_BATCH):
+    if is_known(shape[0] > LRN_MAX_BATCH):
         return f"cuDNN serves a batch of at most {LRN_MAX_BATCH}"
     return _shape_refusal(shape)
 

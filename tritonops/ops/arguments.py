@@ -1,15 +1,16 @@
 """Checks that every family shares. Each error names its argument."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tritonops.cudnn_bridge.build import bridge_failure
+from tritonops.runtime.buffers import is_channels_last, is_known
+from tritonops.runtime.devices import is_ours
 from tritonops.runtime.op import MAX_ELEMENTS
-from tritonops.runtime.signatures import is_ours, surely
 
 MAX_WINDOW = 2**28  # for a window's extent, a stride, a pad or a scale
 
@@ -31,14 +32,15 @@ class UnsupportedError(NotImplementedError, ArgumentTypeError):
 
 
 def integer(name: str, value: Any, least: int | None = 1, most: int = MAX_WINDOW) -> int:
+    if isinstance(value, Tensor) and torch.jit.is_tracing():  # a traced size
+        return value  # type: ignore[return-value]
     if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
-        whole = hasattr(value, "__index__") and not (isinstance(value, Tensor) and value.is_floating_point())
-        if isinstance(value, bool) or not whole:
+        if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
             raise ArgumentTypeError(f"{name} must be an integer, got {value!r}")
-        value = operator.index(value)
+        value = value.__index__()
     if least is not None and value < least:
         raise ArgumentError(f"{name} must be at least {least}, got {value}")
-    if surely(value > most) or surely(value < -most):
+    if is_known(value > most) or is_known(value < -most):
         raise ArgumentError(f"{name} is past the limit of {most}: got {value}")
     return value
 
@@ -54,6 +56,11 @@ def finite(name: str, value: Any) -> float:
     if not -math.inf < value < math.inf:
         raise ArgumentError(f"{name} must be finite, got {value}")
     return value
+
+
+def finite_or_tensor(name: str, value: Any) -> Any:
+    """A tensor stays one, since it may need a gradient."""
+    return value if isinstance(value, Tensor) else finite(name, value)
 
 
 def is_sequence(value: Any) -> bool:
@@ -103,8 +110,26 @@ def check_not_empty(tensor: Tensor, axes: int) -> None:
 def check_addressable(name: str, leading: Sequence[int], size: Sequence[int]) -> None:
     count = 1
     for length in (*leading, *size):
-        count = count * max(length, 1)
-    if surely(count > MAX_ELEMENTS):
+        count = count * (1 if is_known(length == 0) else length)
+    if is_known(count > MAX_ELEMENTS):
         raise ArgumentError(
             f"{name} gives an output of shape {(*leading, *size)}, too large: the limit is 2^38 elements"
         )
+
+
+def keeps_channels_last(input: Tensor, rank: int) -> bool:
+    """An unbatched input has no such layout: its axis 1 is spatial."""
+    return input.dim() >= rank + 2 and is_channels_last(input)
+
+
+def why_triton(backend: str | None, refusal: str | None, preference: str | None = None) -> str | None:
+    """Why a call goes to Triton, or None if it goes to cuDNN. `refusal` is cuDNN's limit, if one
+    applies; `preference` is a reason that an explicit backend overrules."""
+    one_of("backend", backend, (None, "cudnn", "triton"))
+    if backend == "triton":
+        return 'backend="triton"'
+    if backend is None:
+        return refusal or preference or bridge_failure()
+    if refusal := refusal or bridge_failure():
+        raise ArgumentError(f'backend="cudnn" cannot serve this call: {refusal}')
+    return None

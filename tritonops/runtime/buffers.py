@@ -12,6 +12,15 @@ HALVES = (torch.float16, torch.bfloat16)
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def is_known(condition: bool) -> bool:
+    """Whether `condition` holds without a guard on any symbolic size. Plans test limits again, on real sizes."""
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling() or isinstance(condition, torch.Tensor):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
+
+
 def memory_order(rank: int, channels_last: bool) -> tuple[int, ...]:
     """The axes from outermost to innermost."""
     return (0, *range(2, rank), 1) if channels_last else tuple(range(rank))
@@ -27,13 +36,17 @@ def dense_strides(shape: Sequence[int], channels_last: bool = False) -> tuple[in
 
 def is_channels_last_strides(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether axis 1 is the innermost in memory. Slices and broadcast batches count."""
-    if len(shape) < 3 or shape[1] <= 1 or strides[1] == 0 or (shape[0] > 1 and 0 < strides[0] < strides[1]):
+    if len(shape) < 3 or shape[1] <= 1 or strides[1] == 0 or not all(strides[1] < stride for stride in strides[2:]):
         return False
-    return all(strides[1] < stride for stride in strides[2:])
+    return not (is_known(strides[0] < strides[1]) and is_known(strides[0] > 0) and is_known(shape[0] > 1))
 
 
 def is_channels_last(tensor: torch.Tensor) -> bool:
     return is_channels_last_strides(tensor.shape, tensor.stride())
+
+
+def laid_out(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else tensor.contiguous()
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -60,13 +73,14 @@ class Buffer(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def extent(self) -> int:
+        """Elements from the first to the last, gaps included."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
     def span(self) -> int:
         """A bound on every index and offset into this buffer."""
-        return max(
-            self.numel,
-            *self.strides,
-            1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)),
-        )
+        return max(self.numel, self.extent, *self.strides)
 
     @property
     def is_dense(self) -> bool:

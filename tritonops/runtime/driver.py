@@ -7,28 +7,47 @@ and needs a C compiler. Here a launch's numbers are laid out once, and a call fi
 import ctypes
 import functools
 import operator
+import re
 import struct
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_void_p
 from typing import Any, NamedTuple
 
-import torch
-
 Step = Callable[[int, Sequence[Any]], None]  # takes a stream and the plan's addresses
 
 _MOST_SHARED = 8  # a kernel's attribute, by default 48 KB
 _NON_BLOCKING, _UNTIMED = 1, 2  # a stream's flag, and an event's
-_SCRATCH = c_void_p()  # Triton ends a kernel's parameters with two scratch buffers, which ours do not use
+_SCRATCH = c_void_p()  # Triton ends a kernel's parameters with scratch buffers, which ours do not use
 # Programmatic stream serialisation: the launch may overlap the end of the kernel before it.
 _EARLY = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))
 
 
-class Kernel(NamedTuple):
-    function: c_void_p
+class Binary(NamedTuple):
+    """A compiled kernel, free of the Triton that made it."""
+
+    name: str
+    code: bytes
+    capability: int
     threads: int
     shared: int  # bytes
-    awaits_inputs: bool
+    parameters: tuple[int, ...]  # the bytes of each number, and 0 for each pointer
+
+    @classmethod
+    def of(cls, compiled: Any) -> "Binary":
+        needs, declared = compiled.metadata, compiled.asm["ptx"].split(".entry")[1].split(")")[0]
+        if needs.global_scratch_size or needs.profile_scratch_size:
+            raise RuntimeError(f"{needs.name} was compiled to need scratch memory, which our launcher does not give")
+        found = re.findall(r"\.param \.[a-z](\d+)( \.ptr)?", declared)
+        parameters = tuple(0 if pointer else int(bits) // 8 for bits, pointer in found)
+        return cls(needs.name, compiled.kernel, needs.target.arch, 32 * needs.num_warps, needs.shared, parameters)
+
+    def with_scratch(self, pointers: int, numbers: Sequence[Any]) -> list[Any]:
+        """What follows the pointers. The driver cannot tell if that is not what the kernel takes, so we check."""
+        ours = (0,) * pointers + tuple(map(ctypes.sizeof, numbers))
+        if self.parameters[: len(ours)] != ours or any(self.parameters[len(ours) :]):
+            raise RuntimeError(f"{self.name} takes parameters of {self.parameters} bytes, and we would pass {ours}")
+        return [*numbers, *[_SCRATCH] * (len(self.parameters) - len(ours))]
 
 
 @functools.cache
@@ -51,43 +70,43 @@ def _create(name: str, *arguments: Any) -> c_void_p:
     return handle
 
 
-def _ensure_context() -> None:
-    """A thread has none until its first call of CUDA's runtime, which we go round."""
-    if not _create("cuCtxGetCurrent"):
-        _call("cuCtxSetCurrent", _create("cuDevicePrimaryCtxRetain", torch.cuda.current_device()))
+def ensure_context(device: int) -> None:
+    """We go round CUDA's runtime, so this thread's context may be missing, or another GPU's than torch reports."""
+    if _driver().cuCtxGetDevice(byref(current := ctypes.c_int())) or current.value != device:
+        _call("cuCtxSetCurrent", _create("cuDevicePrimaryCtxRetain", device))
 
 
-def load(compiled: Any) -> Kernel:
-    """Onto the current device."""
-    facts, version = compiled.metadata, ctypes.c_int()
-    _call("cuDriverGetVersion", byref(version))
-    _ensure_context()
-    function = _create("cuModuleGetFunction", _create("cuModuleLoadData", compiled.kernel), facts.name.encode())
-    _call("cuFuncSetAttribute", function, _MOST_SHARED, facts.shared)
-    # Graphs can hold an early launch from CUDA 12.3 on.
-    return Kernel(function, 32 * facts.num_warps, facts.shared, facts.target.arch >= 90 and version.value >= 12030)
+@functools.cache  # unbounded, since a CUDA graph may still hold an old kernel
+def _load(binary: Binary, device: int) -> tuple[c_void_p, bool]:
+    """(the function, whether its launch may overlap the end of the kernel before it)."""
+    _call("cuDriverGetVersion", byref(version := ctypes.c_int()))
+    ensure_context(device)
+    function = _create("cuModuleGetFunction", _create("cuModuleLoadData", binary.code), binary.name.encode())
+    _call("cuFuncSetAttribute", function, _MOST_SHARED, binary.shared)
+    return function, binary.capability >= 90 and version.value >= 12030  # graphs can hold such a launch from CUDA 12.3
 
 
 class _Frame(threading.local):
     """Each thread's own CUlaunchConfig, with the pointer parameters behind it."""
 
-    def __init__(self, function: c_void_p, shape: Sequence[int], pointers: int, numbers: Sequence[Any]) -> None:
-        _ensure_context()
+    def __init__(self, function: c_void_p, device: int, shape: Sequence[int], pointers: int, rest: list[Any]) -> None:
+        ensure_context(device)
         memory = ctypes.create_string_buffer(struct.pack(f"7I{28 + 8 * pointers}x", *shape))
-        places = [ctypes.addressof(memory) + 56 + 8 * i for i in range(pointers)]
-        places += map(ctypes.addressof, (*numbers, _SCRATCH, _SCRATCH))
+        places = [ctypes.addressof(memory) + 56 + 8 * i for i in range(pointers)] + [*map(ctypes.addressof, rest)]
         self.parts = memoryview(memory), (byref(memory), function, byref((c_void_p * len(places))(*places)), None)
 
 
-def launcher(kernel: Kernel, grid: Sequence[int], slots: Sequence[int], numbers: Sequence[Any]) -> Step:
-    """The kernel takes the addresses in `slots` (two or more), and then `numbers`, which are ctypes values."""
-    frame = _Frame(kernel.function, (*grid, 1, kernel.threads, 1, 1, kernel.shared), len(slots), numbers)
-    fill, pick = struct.Struct(f"3Q{len(slots)}Q").pack_into, operator.itemgetter(*slots)
-    launch, attribute, attributes = _driver().cuLaunchKernelEx, ctypes.addressof(_EARLY), int(kernel.awaits_inputs)
+def launcher(binary: Binary, device: int, grid: Sequence[int], slots: Sequence[int], numbers: Sequence[Any]) -> Step:
+    """The kernel takes the addresses in `slots`, and then `numbers`, which are ctypes values."""
+    rest, (function, overlaps) = binary.with_scratch(len(slots), numbers), _load(binary, device)
+    frame = _Frame(function, device, (*grid, 1, binary.threads, 1, 1, binary.shared), len(slots), rest)
+    fill = struct.Struct(f"3Q{len(slots)}Q").pack_into
+    pick = operator.itemgetter(*slots) if len(slots) > 1 else operator.itemgetter(slice(slots[0], slots[0] + 1))
+    launch, attribute = _driver().cuLaunchKernelEx, ctypes.addressof(_EARLY)
 
     def step(stream: int, addresses: Sequence[int]) -> None:
         memory, arguments = frame.parts
-        fill(memory, 32, stream, attribute, attributes, *pick(addresses))
+        fill(memory, 32, stream, attribute, overlaps, *pick(addresses))
         if status := launch(*arguments):
             _fail("cuLaunchKernelEx", status)
 
@@ -104,7 +123,7 @@ def side_by_side(main: Step, other: Step, device: int) -> Step:
     """Runs two steps at once. Later work waits for both."""
 
     def step(stream: int, addresses: Sequence[int]) -> None:
-        _ensure_context()
+        ensure_context(device)
         side, forked, joined = _side_stream(device, stream)
         _call("cuEventRecord", forked, c_void_p(stream))
         main(stream, addresses)

@@ -12,7 +12,7 @@ import triton
 
 def user_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tritonops"
-    return Path(os.environ.get("TRITONOPS_HOME") or default)
+    return Path(os.environ.get("TRITONOPS_HOME") or default).expanduser()
 
 
 def _remove(folder: Path, owner: int) -> None:

@@ -12,18 +12,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from tritonops.kernels import arithmetic
-from tritonops.runtime import driver
+from tritonops.runtime import compat, driver
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer
+from tritonops.runtime.devices import capability_of
 from tritonops.runtime.folders import make_triton_cache_writable
 
-INTERPRETED = bool(arithmetic.INTERPRETED)
 # Offsets are 32-bit below this, which leaves them room for halos and masked lanes.
 WIDE_FROM = 2**30
 
@@ -51,7 +51,7 @@ class Multiple:
 
 @dataclass(frozen=True)
 class Divisor:
-    """An integer to divide by; `kernels.indexing.divide` reads it."""
+    """An integer to divide by; `engines.indexing.divide` reads it."""
 
     value: int
 
@@ -117,14 +117,14 @@ class Source(NamedTuple):
         return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
-def capability_of(device: int) -> int:
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+@functools.cache
+def binary_for(source: Source, capability: int) -> driver.Binary:
+    return driver.Binary.of(source.compile(capability))
 
 
-@functools.cache  # unbounded, since a CUDA graph may still hold an old kernel
-def _loaded(source: Source, device: int) -> driver.Kernel:
-    return driver.load(source.compile(capability_of(device)))
+def _like(original: tuple[Any, ...], items: Any) -> tuple[Any, ...]:
+    """A kernel reads a NamedTuple by its fields' names."""
+    return original._make(items) if hasattr(original, "_make") else tuple(items)
 
 
 def _numbers(kind: Any, value: Any) -> Iterator[Any]:
@@ -136,7 +136,7 @@ def _numbers(kind: Any, value: Any) -> Iterator[Any]:
 
 
 class Launch:
-    """`kernel(*buffers, *arguments, spec)` on `programs` programs."""
+    """`kernel(*buffers, *arguments, has_next, spec)` on `programs` programs."""
 
     def __init__(
         self,
@@ -150,14 +150,15 @@ class Launch:
         registers: int | None = None,
     ) -> None:
         self.kernel, self.buffers, self.spec = kernel, buffers, spec
+        self.has_next = False  # the plan's next step is a launch too
         self.grid = (programs, 1) if isinstance(programs, int) else programs
         present = [buffer for buffer in buffers if buffer is not None]
         self._integer = "i64" if max(reach, *(buffer.span for buffer in present)) >= WIDE_FROM else "i32"
         self._real = "fp64" if any(buffer.dtype == torch.float64 for buffer in present) else "fp32"
         self._constants: list[tuple[tuple[int, ...], Any]] = []
         self._divisibility: list[tuple[tuple[int, ...], int]] = []
-        types, values = self._describe((*buffers, *arguments, Static(spec)), ())
-        self._types, self._values = types[len(buffers) :], values[len(buffers) :]
+        types, values = self._describe((*buffers, *arguments, 0, Static(spec)), ())
+        self._types, self._values = types[len(buffers) : -1], values[len(buffers) : -2]
         function, hints = kernel.fn, (tuple(self._constants), tuple(self._divisibility))
         self.source = Source(function.__module__, function.__name__, types, *hints, num_warps, registers)
 
@@ -172,7 +173,7 @@ class Launch:
                 return "*" + _TYPES[argument.dtype], None
             case tuple():
                 parts = [self._describe(part, (*path, i)) for i, part in enumerate(argument)]
-                return tuple(part[0] for part in parts), tuple(part[1] for part in parts)
+                return _like(argument, (part[0] for part in parts)), _like(argument, (part[1] for part in parts))
             case Multiple(value, of):
                 assert value % of == 0
                 self._divisibility.append((path, of))
@@ -191,15 +192,24 @@ class Launch:
 
     def parameters(self) -> tuple[list[int], list[Any]]:
         """What the binary takes: (the slots of its pointers, its numbers)."""
-        return [buffer.slot for buffer in self.buffers if buffer], list(_numbers(self._types, self._values))
+        numbers = _numbers(self._types, (*self._values, self.has_next))
+        return [buffer.slot for buffer in self.buffers if buffer], list(numbers)
 
     def bind(self, device: int) -> driver.Step:
-        if INTERPRETED:
+        if compat.INTERPRETED:
             return self._interpret
-        return driver.launcher(_loaded(self.source, device), self.grid, *self.parameters())
+        return driver.launcher(binary_for(self.source, capability_of(device)), device, self.grid, *self.parameters())
 
     def _interpret(self, _stream: int, tensors: Sequence[Any]) -> None:
-        from tritonops.runtime.interpreter import interpret
+        """With the argument types that the compiled kernel would have."""
+
+        def typed(kind: Any, value: Any) -> Any:
+            if isinstance(kind, tuple):
+                return _like(kind, map(typed, kind, value))
+            if kind == "constexpr":
+                return tl.constexpr(value) if isinstance(value, int) else value
+            return scalar(value, kind)
 
         pointers = [buffer and tensors[buffer.slot].detach().view(buffer.dtype) for buffer in self.buffers]
-        interpret(self.kernel, self.grid, pointers, self._types[:-1], self._values[:-1], self.spec)
+        with compat.interpreter_scalars() as scalar, np.errstate(all="ignore"):
+            self.kernel[self.grid](*pointers, *typed(self._types, (*self._values, self.has_next)), self.spec)

@@ -1,44 +1,43 @@
-"""A primitive: one definition of its outputs, its plan and its derivatives."""
+"""A primitive: one definition of its outputs, its plan, its derivatives and its twin in plain torch."""
 
 import functools
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from tritonops.runtime import tables
-from tritonops.runtime.buffers import Buffer, Layout, buffers_of, dense_strides
-from tritonops.runtime.library import register
-from tritonops.runtime.node import Site, node_named
+from tritonops.runtime.buffers import Buffer, Layout, buffers_of, laid_out
+from tritonops.runtime.cache import Run, cached
+from tritonops.runtime.compat import forward_ad_level
+from tritonops.runtime.devices import gpu_name, why_plain_torch
+from tritonops.runtime.library import prepare_eager, register
+from tritonops.runtime.node import Node
 from tritonops.runtime.plan import Plan, allocator
-from tritonops.runtime.signatures import Run, cache, decided, recall, remember, signature
 
 Tensors = Sequence[Tensor]
 
 MAX_ELEMENTS = 2**38  # of a result: what one grid of programs can cover
 
-
-def gpu_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
+before_planning: list[Callable[..., None]] = []  # each hears (op, attrs, tensors) of a cold call
 
 
 class Op:
     """A primitive. Subclass it, and make one instance; `op(attrs, *tensors)` returns a sequence.
 
-    `Attrs` is a NamedTuple of everything but the tensors. A gradient rule reads `ctx.site.attrs`,
-    `ctx.site.adjoint` and the tensors that `save` returned.
+    `Attrs` is a NamedTuple of everything but the tensors. A gradient rule reads `ctx.attrs`,
+    `ctx.adjoint` and the tensors that `save` returned.
     """
 
     Attrs: ClassVar[Any]
+    optional: ClassVar[tuple[str, ...]] = ()  # the last attrs, which programs that were exported earlier lack
     inputs: ClassVar[tuple[str, ...]] = ("input",)
     outputs: ClassVar[int] = 1
     differentiable: ClassVar[int] = 1  # how many outputs, from the first
-    reuses_result: ClassVar[bool] = False  # `saved` ends with the first output, or None if that was overwritten
-    per_sample: ClassVar[bool] = False  # axis 0 of every tensor is the batch; else leading axes are free
+    # For vmap: the "leading axes" are free, or the "first axis" of every tensor is the batch, or there is "none".
+    batching: ClassVar[str] = "leading axes"
 
     def results(self, attrs: Any, *tensors: Any) -> Sequence[Layout]:
         """The outputs, from the inputs' shapes and dtypes. By default, the first with `size` on its trailing axes."""
@@ -48,42 +47,40 @@ class Op:
     def build(self, plan: Plan, attrs: Any) -> None:
         raise NotImplementedError
 
+    def plain(self, attrs: Any, *tensors: Tensor) -> Tensors:
+        """The outputs' values from torch's own ops, which torch can differentiate."""
+        raise NotImplementedError(f"{self.name} runs only on an NVIDIA GPU")
+
     def save(self, attrs: Any, inputs: Tensors, outputs: Tensors) -> Tensors:
         return ()
 
-    @property
-    def transpose(self) -> "Op | None":
-        """In place of `backward`: the op from the adjoint attrs, the result's gradient and `saved` to the input's."""
-        return None
+    def adjoint(self, attrs: Any, input_shape: Sequence[int]) -> Any:
+        """The attrs of the map from the result's gradient back to the input, where there is one."""
 
     def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
-        if self.transpose is None:
-            raise NotImplementedError(f"{self.name} has no gradient")
-        return self.transpose(ctx.site.adjoint, grads[0], *saved)
+        raise NotImplementedError(f"{self.name} has no gradient")
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
         """Tangents of the differentiable outputs."""
         raise NotImplementedError(f"{self.name} has no forward-mode derivative")
 
-    def adjoint(self, attrs: Any, size: tuple[int, ...]) -> Any:
-        """The attrs of the map from the result's gradient back to an input of `size`."""
-        return attrs._replace(size=size, transposed=not attrs.transposed)
-
     def __init__(self, name: str) -> None:
         self.name = name
         self.overload = register(self)
-        self._apply = node_named(name.title().replace("_", "")).apply
+        self._apply = type(name.title().replace("_", ""), (Node,), {}).apply  # type: ignore[attr-defined]
 
     def __call__(self, attrs: Any, *tensors: Tensor) -> Tensors:
-        if is_dynamo_compiling():
-            return self.dispatched(attrs, tensors)
-        key = self, tuple(attrs), tensors
-        run = recall(*key) or decided(*key, functools.partial(self.eager, attrs, tensors))
-        return run(*tensors) if run else self.dispatched(attrs, tensors)
+        if not is_dynamo_compiling() and (run := cached(prepare_eager, self, tuple(attrs), tensors)):
+            return run(*tensors)
+        return (self.in_plain_torch if why_plain_torch(tensors[0].device) else self.dispatched)(attrs, tensors)
 
     def dispatched(self, attrs: Any, tensors: Tensors) -> Tensors:
         result = self.overload(*tensors, *attrs)
         return (result,) if self.outputs == 1 else result
+
+    def in_plain_torch(self, attrs: Any, tensors: Tensors) -> Tensors:
+        pairs = zip(self.plain(attrs, *tensors), self.results(attrs, *tensors), strict=True)
+        return [laid_out(result.to(layout.dtype), layout.channels_last) for result, layout in pairs]
 
     def eager(self, attrs: Any, tensors: Tensors) -> Run:
         """The cheapest way to run on plain tensors like these: it skips torch's dispatcher."""
@@ -91,13 +88,12 @@ class Op:
 
     def recorded(self, run: Run, attrs: Any, tensors: Tensors) -> Run:
         """`run`, behind an autograd node if these tensors need one."""
-        needs_graph = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        if self.differentiable and (needs_graph or forward_ad._current_level >= 0):
-            return functools.partial(self._apply, Site(self, run, attrs, tensors[0].shape))
+        if self.differentiable and needs_node(*tensors):
+            return functools.partial(self._apply, (self, attrs, self.adjoint(attrs, tensors[0].shape), run))
         return run
 
     def plan(self, attrs: Any, inputs: Sequence[Buffer], tuned: Mapping[tables.Key, tables.Entry]) -> Plan:
-        plan = Plan(inputs, self.results(attrs, *inputs), tuned)
+        plan = Plan(f"tritonops::{self.name}", inputs, self.results(attrs, *inputs), tuned)
         if any(output.numel > MAX_ELEMENTS for output in plan.outputs):
             raise ValueError(f"{self.name}: an output of shape {plan.outputs[0].shape} is past the limit of 2^38")
         if any(output.numel for output in plan.outputs):
@@ -105,20 +101,17 @@ class Op:
         return plan
 
     def bound(self, attrs: Any, tensors: Tensors) -> Run:
-        key = signature(self.overload, tuple(attrs), tensors)
-        if (run := cache.get(key)) is None:
-            if os.environ.get("TRITONOPS_TUNING") == "first-use":
-                from tritonops.bench.sweep import tune_first_use
-
-                tune_first_use(self, attrs, tensors)
-            device = tensors[0].device
-            plan = self.plan(attrs, buffers_of(tensors), tables.tuned_for(gpu_name(device)))
-            run = remember(key, plan.bind(device, allocator(device)))
-        return run
-
-    def fake(self, attrs: Any, tensors: Tensors) -> Tensors:
-        layouts, empty = self.results(attrs, *tensors), tensors[0].new_empty_strided
-        return [empty(shape, dense_strides(shape, last), dtype=dtype) for shape, dtype, last in layouts]
+        """The launches for tensors like these, with no autograd."""
+        device, buffers = tensors[0].device, buffers_of(tensors)
+        for name, tensor, buffer in zip(self.inputs, tensors, buffers, strict=True):
+            if tensor.device != device:
+                raise RuntimeError(f"{name} must be on {device}, got {tensor.device}")
+            end = (tensor.storage_offset() + buffer.extent) * tensor.itemsize
+            if buffer.numel and end > tensor.untyped_storage().nbytes():
+                raise RuntimeError(f"{name} has no memory for its shape: its storage was freed or shrunk")
+        for listener in before_planning:
+            listener(self, attrs, tensors)
+        return self.plan(attrs, buffers, tables.tuned_for(gpu_name(device))).bind(device, allocator(device))
 
 
 class LinearOp(Op):
@@ -128,14 +121,21 @@ class LinearOp(Op):
     def linear_part(self, attrs: Any) -> Any:
         return attrs
 
-    @property
-    def transpose(self) -> Op | None:
-        return self
+    def adjoint(self, attrs: Any, input_shape: Sequence[int]) -> Any:
+        size = tuple(input_shape[len(input_shape) - len(attrs.size) :])
+        return attrs._replace(size=size, transposed=not attrs.transposed)
+
+    def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
+        return self(ctx.adjoint, grads[0])
 
     def jvp(self, ctx: Any, saved: Tensors, *tangents: Any) -> Sequence[Tensor | None]:
-        return self(self.linear_part(ctx.site.attrs), tangents[0])
+        return self(self.linear_part(ctx.attrs), tangents[0])
+
+
+def needs_node(*tensors: Tensor) -> bool:
+    return (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)) or forward_ad_level() >= 0
 
 
 def wants_higher_order() -> bool:
     """In a gradient rule: whether its result may itself be differentiated."""
-    return torch.is_grad_enabled() or forward_ad._current_level >= 0
+    return torch.is_grad_enabled() or forward_ad_level() >= 0

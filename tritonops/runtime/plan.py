@@ -1,6 +1,5 @@
 """A plan is all that one call does, decided from shapes alone: its allocations and its launches."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -11,8 +10,16 @@ from torch import Tensor
 
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import Buffer, Layout, dense_strides
-from tritonops.runtime.driver import Step, side_by_side
-from tritonops.runtime.launch import INTERPRETED, Launch
+from tritonops.runtime.compat import (
+    INTERPRETED,
+    current_device,
+    current_stream,
+    empty_on_gpu,
+    is_profiling,
+    profiler_row,
+)
+from tritonops.runtime.driver import Step, ensure_context, side_by_side
+from tritonops.runtime.launch import Launch
 
 
 class Bindable(Protocol):
@@ -32,8 +39,7 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
     """(shape, strides, dtype) -> an uninitialised tensor on the current device."""
     if INTERPRETED:
         return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    # Inductor's allocation call, which skips the dispatcher.
-    return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined,no-any-return]
+    return empty_on_gpu
 
 
 def poisoning_allocator(device: torch.device) -> Callable[..., Tensor]:
@@ -47,8 +53,10 @@ def poisoning_allocator(device: torch.device) -> Callable[..., Tensor]:
 
 
 class Plan:
-    def __init__(self, inputs: Sequence[Buffer], results: Sequence[Layout], tuned: Mapping[tables.Key, Any]) -> None:
-        self.inputs = tuple(inputs)
+    def __init__(
+        self, name: str, inputs: Sequence[Buffer], results: Sequence[Layout], tuned: Mapping[Any, Any]
+    ) -> None:
+        self.name, self.inputs = name, tuple(inputs)
         self.steps: list[Bindable] = []
         self.choices: list[Choice] = []
         self._tuned = tuned
@@ -90,6 +98,8 @@ class Plan:
     def launch(self, kernel: Any, programs: Any, num_warps: int, *arguments: Any, **options: Any) -> None:
         """`arguments` are a Launch's buffers, run-time arguments and spec."""
         if programs:
+            if self.steps and isinstance(self.steps[-1], Launch):
+                self.steps[-1].has_next = True
             self.steps.append(Launch(kernel, programs, num_warps, *arguments, **options))
 
     def overlap_next_two(self) -> None:
@@ -98,44 +108,30 @@ class Plan:
 
     def bind(self, device: torch.device, empty: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
         """Compiles the plan into a function from its inputs to its outputs."""
-        index, allocations, zeroed = device.index, self._allocations, self._zeroed
-        with contextlib.nullcontext() if INTERPRETED else torch.cuda.device(index):
-            steps = [step.bind(index) for step in self.steps]
+        name, index, allocations, zeroed = self.name, device.index, self._allocations, self._zeroed
+        steps = [step.bind(index) for step in self.steps]
         for first in () if INTERPRETED else self._overlapped:
             steps[first : first + 2] = [side_by_side(steps[first], steps[first + 1], index)]
         outputs = slice(len(self.inputs), len(self.inputs) + len(self.outputs))
-        on_gpu, address = not INTERPRETED, Tensor.data_ptr
-        several_gpus = on_gpu and torch.cuda.device_count() > 1
-        if on_gpu:  # a CPU build of torch has neither
-            current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        several_gpus, address = not INTERPRETED and torch.cuda.device_count() > 1, Tensor.data_ptr
 
-        def run(*inputs: Tensor) -> list[Tensor]:
-            if several_gpus and current_device() != index:
-                with torch.cuda.device(index):
-                    return run(*inputs)
+        def run(*inputs: Tensor, is_set_up: bool = False) -> list[Tensor]:
+            if (is_profiling() or (several_gpus and current_device() != index)) and not is_set_up:
+                with profiler_row(name), torch.cuda.device(-1 if INTERPRETED else index):
+                    return run(*inputs, is_set_up=True)
+            if several_gpus:
+                ensure_context(index)
             tensors = [*inputs]
             for allocation in allocations:
                 tensors.append(empty(*allocation))
             for slot in zeroed:
                 tensors[slot].zero_()
-            if on_gpu:
-                stream, addresses = current_stream(index), [*map(address, tensors)]
-            else:
-                stream, addresses = 0, tensors  # type: ignore[assignment]
+            stream, addresses = (0, tensors) if INTERPRETED else (current_stream(index), [*map(address, tensors)])
             for step in steps:
                 step(stream, addresses)
             return tensors[outputs]
 
-        def run_simple(x: Tensor) -> list[Tensor]:
-            """`run` for one input, one output and one launch: a tenth less host time."""
-            if several_gpus and current_device() != index:
-                return run(x)
-            y = empty(*allocations[0])
-            steps[0](current_stream(index), (x.data_ptr(), y.data_ptr()))
-            return [y]
-
-        is_simple = on_gpu and not zeroed and len(self.inputs) == len(allocations) == len(steps) == 1
-        return run_simple if is_simple else run
+        return run
 
 
 @functools.cache

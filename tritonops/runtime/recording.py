@@ -4,10 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from torch.utils._python_dispatch import TorchDispatchMode
-
-from tritonops.runtime.dispatch import Call, watcher
-from tritonops.runtime.library import OPS, packed, unpacked
+from tritonops.runtime import compat, devices
+from tritonops.runtime.call import Call, interceptor
+from tritonops.runtime.library import OPS, attrs_of, fake, packed
 from tritonops.runtime.op import Op, Tensors
 
 
@@ -17,7 +16,7 @@ class Recorded(NamedTuple):
     tensors: Tensors
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(compat.DispatchMode):
     """Lists our primitives as they run, backward included. If `dry`, they return without running."""
 
     def __init__(self, dry: bool = False) -> None:
@@ -25,33 +24,39 @@ class Recorder(TorchDispatchMode):
         self.dry = dry
         self.calls: list[Recorded] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first use would import Dynamo, which takes seconds
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (op := OPS.get(func)) is not None:
-            attrs, tensors = unpacked(op, args)
-            self.calls.append(Recorded(op, attrs, tensors))
+            tensors, arguments = args[: len(op.inputs)], args[len(op.inputs) :]
+            self.calls.append(Recorded(op, attrs_of(op, arguments), tensors))
             if self.dry:
-                return packed(op.fake(attrs, tensors))
+                return packed(fake(op, arguments, tensors))
         return func(*args, **(kwargs or {}))
 
 
 @contextlib.contextmanager
-def watching(watch: Callable[..., None], dry: bool = False) -> Iterator[None]:
-    """Has `watch(name, Call, tensors, result)` hear of each call of a public function."""
-    token = watcher.set(watch)
+def meta_as_gpu() -> Iterator[None]:
+    """Calls on meta tensors take the routes that they would take on a GPU."""
+    devices.kernel_device_types.add("meta")
     try:
-        with Recorder(dry):
+        yield
+    finally:
+        devices.kernel_device_types.discard("meta")
+
+
+@contextlib.contextmanager
+def intercepting(perform: Callable[..., Any]) -> Iterator[None]:
+    """Has `perform(check, Call, tensors)` make each call of a public function."""
+    token = interceptor.set(perform)
+    try:
+        with Recorder():
             yield
     finally:
-        watcher.reset(token)
+        interceptor.reset(token)
 
 
 def call_behind(function: Callable[..., Any], inputs: Tensors) -> Call:
     """How a public function routes these inputs."""
-    calls = []
-    with watching(lambda _name, call, *_: calls.append(call), dry=True):
+    calls: list[Call] = []
+    with intercepting(lambda _check, call, _tensors: calls.append(call)):
         function(*inputs)
     return calls[0]

@@ -3,10 +3,12 @@
 import functools
 import json
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import triton
 
@@ -25,7 +27,7 @@ class DamagedTableError(ValueError):
 
 
 def user_table() -> Path:
-    return Path(os.environ.get("TRITONOPS_TABLE") or user_folder() / "tuning.json")
+    return Path(os.environ.get("TRITONOPS_TABLE") or user_folder() / "tuning.json").expanduser()
 
 
 def entry_of(config: triton.Config) -> Entry:
@@ -38,18 +40,22 @@ def _nests(value: object, depth: int) -> bool:
     return isinstance(value, dict) and all(_nests(inner, depth - 1) for inner in value.values())
 
 
-def read(path: Path) -> Table:
+def _document(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
-        return {}
+        return {"format": FORMAT, "gpus": {}}
     except (OSError, ValueError, RecursionError) as error:
         raise DamagedTableError(f"the tuning table {path} cannot be read: {error}") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise DamagedTableError(f'the tuning table {path} does not have "format": {FORMAT}, which this release reads')
     if not _nests(document.get("gpus"), 4):
         raise DamagedTableError(f'in the tuning table {path}, "gpus" is not GPU -> kernel -> shape class -> config')
-    return document["gpus"]
+    return document
+
+
+def read(path: Path) -> Table:
+    return _document(path)["gpus"]
 
 
 def entries(table: Table, gpu: str) -> dict[Key, Entry]:
@@ -69,15 +75,17 @@ def tuned_for(gpu: str) -> Mapping[Key, Entry]:
 
 
 def record(path: Path, gpu: str, key: Key, entry: Entry) -> None:
-    """Adds one entry. Other writers' entries stay, and a reader never sees half a file."""
+    """Adds one entry. The rest of the file and its mode stay, and a reader never sees half a file."""
     from filelock import FileLock
 
     path = path.resolve()
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
-        table = read(path)
-        table.setdefault(gpu, {}).setdefault(key[0], {})[key[1]] = entry
+        document = _document(path)
+        document["gpus"].setdefault(gpu, {}).setdefault(key[0], {})[key[1]] = entry
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             draft = Path(scratch, path.name)
-            draft.write_text(json.dumps({"format": FORMAT, "gpus": table}, indent=1, sort_keys=True) + "\n")
+            draft.write_text(json.dumps(document, indent=1, sort_keys=True) + "\n")
+            if path.exists():
+                shutil.copymode(path, draft)
             draft.replace(path)

@@ -1,0 +1,162 @@
+"""Our kernels in torch's dispatcher, for as long as anything is enabled or accelerated."""
+
+import collections
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops.acceleration import inductor, scope
+from tritonops.acceleration.aten_routes import ROUTES, Route
+from tritonops.ops.arguments import FLOATS
+from tritonops.ops.pool.pool_ops import indexed_max
+from tritonops.ops.sample.sample_ops import sample_backward
+from tritonops.runtime import compat
+from tritonops.runtime.buffers import dense_strides
+from tritonops.runtime.cache import cached
+from tritonops.runtime.call import Call
+from tritonops.runtime.devices import is_ours, may_skip_dispatcher
+from tritonops.runtime.op import needs_node
+
+_layouts: dict[Any, bool | None] = {}  # per op and kind of strides: whether torch's result is channels-last
+
+
+def _left_to_torch(*_: Tensor) -> Any:
+    """What the cache keeps for a call that we do not serve."""
+    raise NotImplementedError
+
+
+def _kind_of_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    order = sorted(range(len(shape)), key=strides.__getitem__)
+    is_dense = [strides == dense_strides(shape, last) for last in (False, len(shape) > 2)]
+    return *order, *is_dense, *(size == 1 for size in shape), *(stride == 0 for stride in strides)
+
+
+def _torchs_layout(route: Route, call: Call, arguments: tuple[Any, ...], tensors: tuple[Tensor, ...]) -> bool | None:
+    """Whether torch's result would be channels-last, or None if it has strides that we do not write.
+
+    The rule differs by op, device and release. So where it matters, torch's kernel shows us, once per kind of call.
+    """
+    assert call.op is not None
+    shape = call.op.results(call.attrs, *route.ordered(tensors))[0].shape
+    choices = {dense_strides(shape, last): last for last in (len(shape) > 2, False)}
+    kinds = tuple(_kind_of_strides(tuple(tensor.shape), tensor.stride()) for tensor in tensors)
+    is_planar = [t.stride() == dense_strides(t.shape) != dense_strides(t.shape, t.dim() > 2) for t in tensors]
+    grows = [max(argument, default=0) > 0 for argument in arguments if isinstance(argument, list)]
+    crops = route.op == "constant_pad_nd" and not grows[0]  # which keeps any order of strides
+    if 0 in shape:
+        return None
+    if (len(choices) == 1 or all(is_planar)) and not crops:
+        return False
+    key = route.op, tensors[0].device.type, kinds, *grows, *(size == 1 for size in shape)
+    if key not in _layouts:
+        try:
+            with scope.suspended(), torch.no_grad():
+                result = getattr(torch.ops.aten, route.op)(
+                    *tensors[: route.tensors], *arguments, *tensors[route.tensors :]
+                )
+        except RuntimeError:  # as in deterministic mode, where torch has no result to match
+            return call.attrs.channels_last
+        _layouts[key] = choices.get(compat.tensors_in(result)[0].stride())
+    return _layouts[key]
+
+
+def served(route: Route, arguments: tuple[Any, ...], tensors: tuple[Tensor, ...]) -> Call:
+    """Raises ValueError, with the reason, for a call that is torch's to run or to refuse."""
+    if tensors[0].dtype not in FLOATS or any(t.device != tensors[0].device or t.numel() == 0 for t in tensors):
+        raise ValueError("not floating-point data on one device")
+    return route.check(*route.ordered(tensors), *arguments)
+
+
+def _prepare(number: int, settings: tuple[Any, ...], tensors: tuple[Tensor, ...]) -> Callable[..., Any] | None:
+    arguments, may_record, _deterministic = settings
+    route = ROUTES[number]
+    if route.level and not may_skip_dispatcher(tensors):
+        return None
+    if not is_ours(tensors[0]) or (route.level and not may_record and needs_node(*tensors)):
+        return _left_to_torch
+    try:
+        call = served(route, arguments, tensors)
+    except ValueError:
+        return _left_to_torch
+    op, attrs = call.op, call.attrs
+    assert op is not None
+    if hasattr(attrs, "channels_last"):
+        if (last := _torchs_layout(route, call, arguments, tensors)) is None:
+            return _left_to_torch
+        attrs = attrs._replace(channels_last=last)
+    count = len(op.inputs)  # a linear op's backward does not read its input
+    run = (op.eager if route.level else op.bound)(attrs, route.ordered(tensors)[:count])
+    if op in (indexed_max, sample_backward):  # aten returns both outputs, and None for a gradient that is not wanted
+        return lambda *inputs: (tuple([out if out.numel() else None for out in run(*route.ordered(inputs))]),)
+    return run if count == len(tensors) else lambda grad, _input: run(grad)
+
+
+def _kernel(route: Route, torchs: Any) -> Callable[..., Any]:
+    count, ends_with_indices, is_above_autograd = route.tensors, route.ends_with_indices, bool(route.level)
+    number, is_deterministic = ROUTES.index(route), torch.are_deterministic_algorithms_enabled
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        if reach := scope.reach():
+            tensors, arguments = (
+                (args[:count] + args[-1:], args[count:-1]) if ends_with_indices else (args[:count], args[count:])
+            )
+            # Our node saves other tensors than torch's, which a checkpoint's recomputation has to match.
+            may_record = is_above_autograd and reach == scope.NODES and not compat.has_saved_tensor_hooks()
+            run = cached(_prepare, number, (arguments, may_record, is_deterministic()), tensors)
+            if run is not None and run is not _left_to_torch:
+                return run(*tensors)[0]
+        return torchs.call_boxed(keys, *args)
+
+    return kernel
+
+
+class _Registration:
+    """Counts who needs the routes."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders = threading.RLock(), 0
+        self._library: torch.library.Library | None = None
+        # Another thread may still be inside a kernel when it is unregistered, so we keep the last ones alive.
+        self._kernels: collections.deque[list[Any]] = collections.deque(maxlen=4)
+
+    def acquire(self) -> None:
+        with self._lock:
+            inductor.install()
+            if self._library is None:
+                self._register()
+            self._holders += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders and self._library is not None:
+                library, self._library = self._library, None
+                compat.unregister(library)
+
+    def _register(self) -> None:
+        devices = ("CUDA", "CPU") if compat.INTERPRETED else ("CUDA",)
+        places = [(route, route.level + device) for route in ROUTES for device in devices]
+        places = [(route, key) for route, key in places if "cudnn" not in route.op or "CUDA" in key]
+        kernels = functools.partial(map, lambda place: torch.library.get_kernel(f"aten::{place[0].op}", place[1]))
+        theirs, library = list(kernels(places)), torch.library.Library("aten", "IMPL")
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Warning only once for all operators")
+                for (route, key), torchs in zip(places, theirs, strict=True):
+                    try:
+                        library.impl(route.op, _kernel(route, torchs), key, with_keyset=True, allow_override=False)
+                    except RuntimeError:  # someone else has overridden it, and keeps it
+                        continue
+            self._kernels.append(list(kernels(places)))
+        except BaseException:
+            compat.unregister(library)
+            raise
+        self._library = library
+
+
+registration = _Registration()

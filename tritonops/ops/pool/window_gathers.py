@@ -1,0 +1,71 @@
+"""The pooling launches that run on the gather kernel."""
+
+import math
+
+from tritonops.engines.arithmetic import Reduction
+from tritonops.engines.axes import SAME, adaptive_taps, ceil_div, compiled_part, extent_of, run_time_part, taps_of
+from tritonops.engines.gather_kernel import AxisSizes
+from tritonops.engines.gather_plan import add_gather
+from tritonops.engines.indexing import Rule
+from tritonops.engines.stencil_plan import MAX_STRIDED
+from tritonops.engines.task import COPY, Task
+from tritonops.runtime.launch import Divisor
+from tritonops.runtime.plan import Plan
+
+_MAX_UNROLLED_SOURCES = 3
+MAX_BIN_TAPS = 8  # per axis, of an adaptive window that one launch takes
+
+
+def add_spread(plan: Plan, task: Task) -> None:
+    """The transpose of pooling along one axis: each element reads the windows that hold it."""
+    (axis,) = task.axes
+    rule, bins, length = task.rules[axis], task.source.shape[axis], task.target.shape[axis]
+    sizes = AxisSizes(bins, length, Divisor(length), window=run_time_part(rule, bins))
+    count, reach = ceil_div(extent_of(rule), rule.stride), 0
+    if rule.kind == "adaptive":
+        count, reach = 2 if bins <= length else 0, (length + 1) * (bins + 1)
+    if task.reduction.kind == "unpool":
+        reach = max(reach, taps_of(rule, length, bins) * (task.radix or 1))
+    task = task._replace(rules=[compiled_part(rule) for rule in task.rules])
+    add_gather(plan, task, [sizes], [count if count <= _MAX_UNROLLED_SOURCES else 0], reach=reach)
+
+
+def add_repeat(plan: Plan, task: Task) -> bool:
+    """The transpose of tiling windows, unless the stencil does better. Returns whether it applies."""
+    rules, source, target, reduction = task[:4]
+    tiles = all(rule in (SAME, Rule("window", rule.stride, rule.stride)) for rule in rules)
+    if reduction.mean or reduction.kind == "unpool" or not tiles or any(rule.stride > MAX_STRIDED for rule in rules):
+        return False
+    # The stencil needs a lane's stores to fill whole vectors, or it leaves sectors half written.
+    row_bytes, planar = target.vector * target.dtype.itemsize, rules[-1] != SAME
+    fills_vectors = row_bytes >= 8 and target.vector % rules[-1].stride == 0 and all(rule.stride <= 4 for rule in rules)
+    if fills_vectors and (reduction != COPY or (planar and target.dtype.itemsize < 4)):
+        return False
+    repeats = [rule if rule == SAME else Rule("repeat", stride=rule.stride) for rule in rules]
+    if not planar and target.shape[-1] < 8 and row_bytes < 8 and source.can_merge(len(rules) - 2):
+        # A few channels make poor rows, so a row takes in the width too.
+        repeats[-2:] = [Rule("repeat", target.shape[-1], rules[-2].stride)]
+        source, target = source.merge(len(rules) - 2), target.merge(len(rules) - 2)
+    task = task._replace(rules=repeats, source=source, target=target)
+    exact = all(source.shape[axis] * repeats[axis].stride == target.shape[axis] for axis in task.axes)
+    add_gather(plan, task, [None if exact else AxisSizes(source.shape[axis]) for axis in task.axes])
+    return True
+
+
+def add_small_bins(plan: Plan, task: Task) -> bool:
+    """An adaptive mean or maximum over small windows, in one launch. Returns whether it applies."""
+    if any(task.rules[axis].kind != "adaptive" for axis in task.axes):
+        return False
+    sizes = [(task.source.shape[axis], task.target.shape[axis]) for axis in task.axes]
+    taps = [adaptive_taps(*pair) for pair in sizes]
+    if max(taps) > MAX_BIN_TAPS:
+        return False
+    axes = [
+        AxisSizes(*pair, Divisor(pair[1]), taps=taps[i], radix=math.prod(taps[i + 1 :])) for i, pair in enumerate(sizes)
+    ]
+    count = next(count for count in (3, 5, MAX_BIN_TAPS) if count >= max(taps))  # few choices, so few kernels
+    counts = ([0, count if count < MAX_BIN_TAPS else 0, count])[-len(sizes) :]
+    bins = [rule if rule == SAME else Rule("bins") for rule in task.rules]
+    reach = max((length + 1) * (count + 1) for length, count in sizes)
+    add_gather(plan, task._replace(rules=bins, reduction=Reduction(task.reduction.kind)), axes, counts, reach=reach)
+    return True

@@ -1,0 +1,1 @@
+"""Sampling at given coordinates."""

@@ -1,0 +1,1 @@
+"""Sweeps of kernel configs."""
