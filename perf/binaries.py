@@ -32,7 +32,7 @@ from tritonops.runtime.recording import meta_as_gpu
 from tritonops.tuning.sweep import agrees, record_row
 
 HERE = Path(__file__).parent
-ROUNDS = 3  # a graph now and then comes out 15% slow, so the best round counts
+ROUNDS = 2  # a graph now and then comes out 15% slow, so the best round counts
 
 
 def name_of(source: launch.Source) -> str:
@@ -68,6 +68,7 @@ def read_binary(archive: zipfile.ZipFile, source: launch.Source, _capability: in
 
 
 def time_row(row: Row, compilers: dict[str, Any]) -> dict[str, Any]:
+    torch.cuda.empty_cache()  # of the last row's graphs
     sets = [row.inputs("cuda") for _ in range(copies_for(row.floor_bytes()))]
     calls = [functools.partial(run, row.ours(), inputs, row.gradient(inputs)) for inputs in sets]
     timer, times, results = Timer(), {}, {}
@@ -86,9 +87,12 @@ def time_row(row: Row, compilers: dict[str, Any]) -> dict[str, Any]:
 
 def time_rows(rows: list[Row], options: argparse.Namespace) -> None:
     require_gpu("Timing binaries")
-    compile_rows(rows, gpu_name(torch.device("cuda")), capability_of(0))  # side by side, into Triton's cache
+    own = compile_rows(rows, gpu_name(torch.device("cuda")), capability_of(0))
     with zipfile.ZipFile(options.archive) as archive:
-        compilers = {"own": launch.binary_for, "archive": functools.cache(functools.partial(read_binary, archive))}
+        compilers = {
+            "own": lambda source, _: own[name_of(source)],
+            "archive": functools.cache(functools.partial(read_binary, archive)),
+        }
         table = pd.DataFrame(time_row(row, compilers) for row in tqdm(rows, "timing", mininterval=10))
         measured_on = f"{stamp()}; the archive is of Triton {archive.comment.decode()}"
     write_csv(table.assign(measured_on=measured_on), options.out)

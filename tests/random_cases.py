@@ -4,6 +4,7 @@ A seed fixes the arguments, dtype and layout, which decide what compiles. Its re
 sizes and values, so that a long run spends its time on cases and not in the compiler.
 """
 
+import contextlib
 import functools
 import math
 import random
@@ -49,6 +50,15 @@ class Draw(random.Random):
         if self.random() < 0.3:  # past what is unrolled
             kernel[self.randrange(self.rank)] = self.choice((7, 11, 35) if self.rank < 3 else (7,))
         return kernel
+
+
+@contextlib.contextmanager
+def deterministic_if(wanted):
+    torch.use_deterministic_algorithms(wanted)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def both(name, **arguments):
@@ -126,6 +136,29 @@ def interpolate(draw):
     compare(ours, theirs, x, bit_exact=mode != "area", **draw.options)
 
 
+def filtered(draw):
+    mode = (
+        draw.choice(("bilinear", "bilinear", "bicubic"))
+        if draw.rank == 2
+        else ("linear", "", "trilinear")[draw.rank - 1]
+    )
+    options = {"mode": mode, "align_corners": draw.random() < 0.4, "antialias": draw.rank == 2 and draw.random() < 0.4}
+    factors = [
+        draw.choice((0.25, 0.3, 0.5, 0.7, 1, 1.05, 1.5, 2, 2, 2.3, 4, 11 if draw.rank < 3 else 3))
+        for _ in range(draw.rank)
+    ]
+    options |= draw.choice(
+        ({"scale_factor": factors}, {"scale_factor": factors[:1] * draw.rank}, {"size": draw.each(1, 20)})
+    )
+    x = draw.data(4, channels=draw.choice((1, 2, 3, 8, 32 if draw.rank < 3 else 4)))
+    compare(
+        functools.partial(tritonops.interpolate, **options),
+        functools.partial(reference.filtered, **options),
+        x,
+        **draw.options,
+    )
+
+
 def rescale(draw):
     scale, mode = draw.choice((1, 2, 2, 3, 4, 9)), draw.choice(("up", "up", "sum", "mean", "nearest"))
     draw.rank = 2
@@ -167,8 +200,7 @@ def sample(draw):
     lengths = torch.tensor(x.shape[:1:-1])
     position = (to_grid(exact(where)) + 1) * (lengths - int(corners)) - int(not corners)
     ignore = ((position - position.round()).abs() < 1e-3).any(-1)[:, None]
-    torch.use_deterministic_algorithms(draw.random() < 0.25)
-    try:
+    with deterministic_if(draw.random() < 0.25):
         compare(
             ours,
             lambda x, where: F.grid_sample(x, to_grid(where), align_corners=corners, **options),
@@ -176,8 +208,59 @@ def sample(draw):
             where,
             ignore=ignore,
         )
-    finally:
-        torch.use_deterministic_algorithms(False)
+
+
+def deformable(draw):
+    shapes = [(draw.varying.randint(1, 7), draw.varying.randint(1, 7)) for _ in range(draw.randint(1, 4))]
+    points, heads = [draw.randint(1, 4) for _ in shapes], draw.randint(1, 3)
+    batch, queries, wide = (
+        draw.varying.randint(1, 2),
+        draw.varying.randint(1, 20),
+        torch.promote_types(draw.dtype, torch.float32),
+    )
+    value = randn(
+        batch,
+        sum(h * w for h, w in shapes),
+        heads,
+        draw.choice((1, 3, 8, 20, 32)),
+        dtype=draw.dtype,
+        layout=draw.layout,
+    )
+    # Gradients jump at whole pixels, so stay clear of them.
+    sizes = torch.tensor([size[::-1] for size, count in zip(shapes, points, strict=True) for _ in range(count)])
+    pixels = torch.randn(batch, queries, heads, sum(points), 2).mul(sizes / 2).add(sizes / 2).floor() + 0.1
+    locations = ((pixels + 0.8 * torch.rand_like(pixels) + 0.5) / sizes).to(DEVICE, wide)
+    ours, theirs = (
+        lambda value, *rest, module=module: module.deformable_attention(value, shapes, *rest, points)
+        for module in (tritonops, reference)
+    )
+    with deterministic_if(draw.random() < 0.3):
+        compare(
+            ours,
+            theirs,
+            value,
+            laid_out(locations, draw.layout),
+            randn(*locations.shape[:-1], dtype=wide),
+            **draw.options,
+        )
+
+
+def roi_align(draw):
+    draw.rank = 2
+    x, count = draw.data(3, channels=draw.choice((1, 3, 8, 20, 72))), draw.varying.randint(1, 4)
+    scale, wide = draw.choice((1.0, 0.25)), torch.promote_types(draw.dtype, torch.float32)
+    extent = torch.tensor(x.shape[:1:-1])
+    corners = (torch.rand(count, 2) * 1.4 - 0.4) * extent
+    corners = torch.cat([corners, corners + (torch.rand(count, 2) ** 2 * 1.5 - 0.05) * extent], 1) / scale
+    boxes = torch.cat([torch.randint(len(x), (count, 1)), corners], 1).to(DEVICE, wide)
+    arguments = draw.each(1, 5), scale, draw.choice((-1, -1, 1, 2, 3)), draw.random() < 0.5
+    with deterministic_if(draw.random() < 0.3):
+        compare(
+            lambda x: tritonops.roi_align(x, boxes, *arguments),
+            lambda x: reference.roi_align(x, exact(boxes), *arguments),
+            x,
+            **draw.options,
+        )
 
 
 def lrn(draw):
@@ -209,4 +292,18 @@ def pad_transform(draw):
     compare(ours, lambda x: reference.pad_transform(x, before, after), x, bit_exact=True, **draw.options)
 
 
-FAMILIES = (pool, torch_pool, adaptive, long_windows, interpolate, rescale, sample, lrn, pad, pad_transform)
+FAMILIES = (
+    pool,
+    torch_pool,
+    adaptive,
+    long_windows,
+    interpolate,
+    filtered,
+    rescale,
+    sample,
+    deformable,
+    roi_align,
+    lrn,
+    pad,
+    pad_transform,
+)

@@ -65,6 +65,35 @@ def nearest(x, mode, size=None, scale_factor=None):
     return x.clone()
 
 
+def _cubic(x, a):
+    return np.where(x <= 1, ((a + 2) * x - (a + 3)) * x * x + 1, np.where(x < 2, (((x - 5) * x + 8) * x - 4) * a, 0))
+
+
+def filter_matrix(length, size, factor, mode, align_corners, antialias):
+    step = (length - 1) / max(size - 1, 1) * (size > 1) if align_corners else 1 / factor if factor else length / size
+    matrix, radius = np.zeros((size, length)), 2 if mode == "bicubic" else 1
+    profile = (lambda x: _cubic(x, -0.5 if antialias else -0.75)) if radius == 2 else lambda x: np.maximum(1 - x, 0)
+    for i, row in enumerate(matrix):
+        if antialias:
+            row[:] = profile(np.abs(np.arange(length) + 0.5 - step * (i + 0.5)) / max(step, 1))
+            row /= row.sum()
+        else:
+            position = step * i if align_corners else step * (i + 0.5) - 0.5
+            taps = math.floor(position) + np.arange(1 - radius, 1 + radius)
+            np.add.at(row, taps.clip(0, length - 1), profile(np.abs(taps - position)))
+    return torch.from_numpy(matrix)
+
+
+def filtered(x, mode, size=None, scale_factor=None, align_corners=False, antialias=False):
+    """torch's rules on CUDA. On the CPU, it copies any one axis that keeps its length."""
+    factors = scale_factor or [None] * len(size)
+    size = size or [math.floor(length * factor) for length, factor in zip(x.shape[2:], factors, strict=True)]
+    for axis in range(len(size)) if list(size) != list(x.shape[2:]) else ():
+        matrix = filter_matrix(x.shape[2 + axis], size[axis], factors[axis], mode, align_corners, antialias)
+        x = (x.movedim(2 + axis, -1) @ matrix.T).movedim(-1, 2 + axis)
+    return x.clone()
+
+
 def upscale(x, scale):
     return x.repeat_interleave(scale, -1).repeat_interleave(scale, -2)
 
@@ -84,3 +113,34 @@ def flow_grid(flow):
 
 def pad_transform(x, before, after):
     return F.pad(x, [amount for pair in zip(before[::-1], after[::-1], strict=True) for amount in pair])
+
+
+def deformable_attention(value, shapes, locations, weights, points):
+    total, pixel, point = 0, 0, 0
+    for (height, width), count in zip(shapes, points, strict=True):
+        image = value[:, pixel : pixel + height * width].unflatten(1, (height, width))
+        x, y = (locations[:, :, :, point : point + count, i, None] * n - 0.5 for i, n in enumerate((width, height)))
+        down, along = ((1 - (place - torch.arange(n)).abs()).clamp(min=0) for place, n in ((y, height), (x, width)))
+        total = total + torch.einsum(
+            "nqhp,nqhpy,nqhpx,nyxhd->nqhd", weights[..., point : point + count], down, along, image
+        )
+        pixel, point = pixel + height * width, point + count
+    return total.flatten(2)
+
+
+def roi_align(x, boxes, size, scale, ratio, aligned):
+    def matrix(start, end, bins, length):
+        start, end = start * scale - 0.5 * aligned, end * scale - 0.5 * aligned
+        step = (end - start if aligned else max(end - start, 1)) / bins
+        grid, weights = ratio if ratio > 0 else math.ceil(step), torch.zeros(bins, length, dtype=x.dtype)
+        for bin, number in itertools.product(range(bins), range(grid)):
+            if -1 <= (position := start + (bin + (number + 0.5) / grid) * step) <= length:
+                weights[bin] += (1 - (min(max(position, 0), length - 1) - torch.arange(length).double()).abs()).clamp(
+                    min=0
+                ) / grid
+        return weights
+
+    return torch.stack([
+        matrix(y1, y2, size[0], x.shape[2]) @ x[int(image)] @ matrix(x1, x2, size[1], x.shape[3]).T
+        for image, x1, y1, x2, y2 in boxes.tolist()
+    ])  # fmt: skip

@@ -31,9 +31,13 @@ _CASES: list[tuple[str, int, dict[str, Any]]] = [
     ("upscale", 2, {}),
     ("downscale", 2, {"scale": 3}),
     ("interpolate", 2, {"size": [14, 7]}),
+    ("interpolate", 2, {"size": [20, 17], "mode": "bilinear"}),
+    ("interpolate", 2, {"size": [4, 5], "mode": "bicubic", "antialias": True}),
     ("grid_sample", 2, {"align_corners": True}),
     ("spatial_transformer", 2, {}),
     ("warp", 2, {"padding_mode": "border"}),
+    ("roi_align", 2, {"output_size": 3}),
+    ("deformable_attention", 2, {"shapes": [[2, 3], [1, 2]]}),
     ("local_response_norm", 2, {"size": 5, "alpha": 0.5}),
     ("pad", 2, {"pad": [1, 2, 3, -1], "mode": "reflect"}),
     ("pad_transform", 2, {"before": [1, -2], "after": [0, 3]}),
@@ -61,10 +65,18 @@ def check() -> bool:
     grids = [lambda t, f=f: f(t, (2, 1, 5, 7), False) for f in (tritonops.affine_grid, torch.nn.functional.affine_grid)]
     jobs = [("affine_grid", "fp32", grids[0], grids[1], [theta])]
     for name, rank, arguments in _CASES:
-        workload = {"op": name, "shape": [2, 8, *_SIZES[rank]], "args": arguments, "grid": _GRID}
+        workload = {"op": name, "shape": [2, 8, *_SIZES[rank]], "args": arguments, "grid": _GRID, "boxes": 3}
         for variant in ("fp32-nchw", "bf16-nhwc") if rank == 2 else ("fp32-nchw",):
             row = Row("check", workload, variant, "train")
-            jobs.append((name, variant, row.ours(), peers.eager(row), row.inputs(device)))
+            jobs.append(
+                (
+                    name,
+                    variant,
+                    row.ours(),
+                    (peers.plain if name == "roi_align" else peers.eager)(row),
+                    row.inputs(device),
+                )
+            )
     lines = []
     for name, variant, ours, theirs, inputs in jobs:
         route, errors = _compare(ours, theirs, inputs)

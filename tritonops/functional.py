@@ -11,6 +11,8 @@ from tritonops.ops.lrn.lrn_ops import check_local_response_norm
 from tritonops.ops.pad.pad_checks import check_pad, check_pad_transform
 from tritonops.ops.pool.pool_checks import TORCH_POOLS, check_pool
 from tritonops.ops.resize.resize_checks import check_downscale, check_interpolate, check_upscale
+from tritonops.ops.sample.deformable import check_deformable_attention
+from tritonops.ops.sample.roi import check_roi_align, numbered_boxes
 from tritonops.ops.sample.sample_checks import (
     check_affine_grid,
     check_grid_sample,
@@ -27,7 +29,7 @@ __all__ = [
     "adaptive_max_pool2d", "adaptive_max_pool3d", "affine_grid",
     "avg_pool1d", "avg_pool2d", "avg_pool3d", "downscale", "grid_sample", "interpolate",
     "local_response_norm", "lp_pool1d", "lp_pool2d", "lp_pool3d", "max_pool1d", "max_pool2d", "max_pool3d",
-    "pad", "pad_transform", "pool", "spatial_transformer", "upscale", "warp",
+    "pad", "pad_transform", "pool", "spatial_transformer", "upscale", "warp", "deformable_attention", "roi_align",
 ]  # fmt: skip
 
 
@@ -198,7 +200,7 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """As `torch.nn.functional.interpolate`. Modes other than nearest, nearest-exact and area go to torch."""
+    """As `torch.nn.functional.interpolate`. The linear and cubic modes also take uint8."""
     arguments = (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
     return dispatch(check_interpolate, (input,), arguments)
 
@@ -253,6 +255,35 @@ def spatial_transformer(
 def warp(input: Tensor, flow: Tensor, mode: str = "bilinear", padding_mode: str = "zeros") -> Tensor:
     """Samples each pixel at its own position plus `flow`: (N, 2, H, W) or (N, 3, D, H, W), in pixels, x first."""
     return dispatch(check_warp, (input, flow), (mode, padding_mode))
+
+
+def deformable_attention(
+    value: Tensor,
+    shapes: Sequence[Sequence[int]] | Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    points: Sequence[int] | None = None,
+) -> Tensor:
+    """Multi-scale deformable attention: (N, Q, heads * D), each query's weighted sum of bilinear samples.
+
+    value: (N, S, heads, D), the levels' pixels one after another. shapes: each level's (H, W).
+    locations: (N, Q, heads, L, P, 2), x first, where 0 and 1 are a level's edges. weights: (N, Q, heads, L, P).
+    points: a count per level, in which case L and P are one axis of their sum.
+    """
+    return dispatch(check_deformable_attention, (value, locations, weights), (shapes, points))
+
+
+def roi_align(
+    input: Tensor,
+    boxes: Tensor | Sequence[Tensor],
+    output_size: Ints,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """As `torchvision.ops.roi_align`. fp16 and bf16 data may also come with fp32 boxes."""
+    rows = numbered_boxes(boxes) if isinstance(boxes, list | tuple) else boxes
+    return dispatch(check_roi_align, (input, rows), (output_size, spatial_scale, sampling_ratio, aligned))  # type: ignore[arg-type]
 
 
 def local_response_norm(

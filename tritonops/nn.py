@@ -97,6 +97,10 @@ class UpsamplingNearest2d(_Calls, nn.UpsamplingNearest2d):
     function, keywords = "interpolate", _UPSAMPLE
 
 
+class UpsamplingBilinear2d(_Calls, nn.UpsamplingBilinear2d):
+    function, keywords = "interpolate", _UPSAMPLE
+
+
 class LocalResponseNorm(_Calls, nn.LocalResponseNorm):
     function, keywords = "local_response_norm", ("size", "alpha", "beta", "k", "backend")
 
@@ -233,6 +237,16 @@ class SpatialTransformer(_Own):
 
     def forward(self, input: Tensor, theta: Tensor) -> Any:  # type: ignore[override]
         return self._call(input, theta)
+
+
+class RoIAlign(_Own):
+    function, keywords = "roi_align", ("output_size", "spatial_scale", "sampling_ratio", "aligned")
+
+    def __init__(self, output_size: Ints, spatial_scale: float, sampling_ratio: int, aligned: bool = False) -> None:
+        super().__init__(output_size, spatial_scale, sampling_ratio, aligned)
+
+    def forward(self, input: Tensor, rois: Any) -> Any:  # type: ignore[override]
+        return self._call(input, rois)
 
 
 class PadTransform(_Own):

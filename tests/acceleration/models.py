@@ -28,7 +28,7 @@ class Net(nn.Module):
 
     def forward(self, x, gain=1.0):
         x = F.interpolate(self.pool(self.features(imported_pad(x, (1, 1, 0, 2)))), scale_factor=2)
-        return F.grid_sample(x, x[:, :2].movedim(1, -1).tanh(), align_corners=True).view(x.shape[0], -1) * gain
+        return F.grid_sample(x, x[:, :2].movedim(1, -1).tanh(), "bilinear", "border", True).view(x.shape[0], -1) * gain
 
 
 class Lambda(nn.Module):

@@ -9,6 +9,7 @@ import torch
 import tritonops as T
 from tests.harness import DEVICE, ON_GPU, assert_near, exact, laid_out, launched
 from tritonops.acceleration.substitutes import NAMES
+from tritonops.ops.resize.resize_checks import MODE_RANKS
 from tritonops.runtime.compat import tensors_in
 
 pytest.importorskip("expecttest")  # torch's test package imports it
@@ -20,7 +21,7 @@ INFOS = [
     info
     for info in op_db
     if (info.name.startswith("nn.functional.") and info.name[14:] in NAMES.values() or info.name in RAW.split())
-    and ("interpolate" not in info.name or info.variant_test_name in ("nearest", "nearest-exact", "area"))
+    and ("interpolate" not in info.name or info.variant_test_name in MODE_RANKS)
 ]
 
 

@@ -22,7 +22,7 @@ SHAPES = {
     "retinanet_resnet50_fpn": (72, 100),
     "Swin": (224, 224),
     "PoolFormer": (64, 64),
-    "RegNet": (64, 64),
+    "ResNet": (64, 64),
 }
 
 

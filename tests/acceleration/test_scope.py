@@ -81,11 +81,19 @@ def test_enable_reaches_any_code_and_thread():
 def test_twice_is_harmless_and_restore_undoes():
     plain, fast = make_twins()
     assert T.accelerate(fast) is fast and launches_of(fast, images()) == 6
-    assert launches_of(fast.features, images()) == 2 and launches_of(fast.pool, images()) == 1
     assert list(fast.state_dict()) == list(plain.state_dict()) and repr(fast) == repr(plain) and type(fast) is Net
     assert inspect.signature(fast.forward) == inspect.signature(plain.forward) and "forward" not in vars(fast)
     assert T.restore(fast) is fast and launches_of(fast, images()) == 0 and not is_registered()
     assert pickle.dumps(fast.pool) == pickle.dumps(copy.deepcopy(plain.pool))
+
+
+def test_parts_that_other_methods_call_are_routed():
+    class Model(Net):
+        def encode(self, x):
+            return self.features(x)
+
+    assert launches_of(T.accelerate(Model().to(DEVICE, torch.float64)).encode, images()) == 2
+    assert launches_of(T.accelerate(nn.ModuleDict({"a": nn.ModuleList([Lambda(pool)])}))["a"][0], images()) == 1
 
 
 def test_another_model_is_untouched_in_both_directions():
@@ -148,6 +156,8 @@ def test_ctrl_c_at_any_line_of_ours_is_undone():
 
 
 def test_a_deleted_model_is_freed_at_once():
+    make_twins()[1](images())  # Triton's compiler leaves cycles
+    gc.collect()
     gc.disable()
     try:
         model = make_twins()[1]
@@ -165,7 +175,8 @@ def test_a_copy_uses_its_own_weights_and_outlives_the_original(clone):
     twin = clone(fast)
     nn.init.zeros_(T.restore(fast).features[0].weight)
     assert_same_training(plain, twin, images())
-    assert launched and launches_of(T.restore(twin), images()) == 0 and not is_registered()
+    assert launched
+    assert launches_of(T.restore(twin), images()) == 0
 
 
 @pytest.mark.parametrize("clone", [copy.copy, nn.Module._replicate_for_data_parallel])

@@ -20,8 +20,9 @@ from tests.acceleration.models import (
     routed,
     step,
 )
-from tests.harness import DEVICE, assert_near, launched, python
+from tests.harness import DEVICE, assert_near, launched, python, randn
 from tritonops.acceleration import inductor
+from tritonops.runtime import op
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +55,20 @@ def test_a_whole_model(way, dynamic):
             assert_all_near(step(compiled, x), wanted)
         assert our_ops(compiled, x) == {"window_argmax", "lrn", "sample"}  # the others fuse
         assert our_ops(compiled(x).sum().backward) == {"unpool", "lrn_backward", "sample_backward", "nearest"}
+
+
+def test_a_linear_resize_keeps_inductors_forward_and_reads_a_sliced_16_bit_gradient(monkeypatch, own_plans):
+    def head(x):
+        y = F.interpolate(x.float(), scale_factor=2, mode="bilinear")
+        return torch.cat([y, y.detach()], 1).bfloat16()
+
+    x, grad, read = images().float().requires_grad_(), randn(2, 4, 12, 12, dtype=torch.bfloat16), []
+    monkeypatch.setattr(op, "before_planning", [lambda _op, _attrs, tensors: read.append(tensors[0])])
+    with T.enable():
+        y = torch.compile(head, fullgraph=True)(x)
+        assert not launched
+        assert_near(torch.autograd.grad(y, x, grad)[0], torch.autograd.grad(head(x), x, grad)[0])
+    assert launched[0] == "resize_kernel" and read[0].data_ptr() == grad.data_ptr()
 
 
 def test_small_calls_are_left_to_inductor(monkeypatch):
@@ -90,7 +105,7 @@ def test_regions_and_graph_breaks():
         assert launches_of(torch.compile(T.accelerate(model)), x) == 2
     for block in T.accelerate(blocks):
         block.compile(fullgraph=True)
-    blocks[0](x)
+    T.accelerate(blocks[:1])(x)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert launches_of(blocks, x) == 12
 

@@ -13,9 +13,9 @@ from tritonops.runtime.recording import Recorder, meta_as_gpu
 from tritonops.tuning.sweep import record_row
 
 
-def launches(op, shape, arguments, variant, mode="train"):
+def launches(op, shape, arguments, variant, mode="train", **fields):
     workload = {"op": op, "shape": shape, "args": arguments, "grid": {"kind": "random", "size": shape[2:]}}
-    calls = record_row(Row("", workload, variant, mode), "meta", dry=True)
+    calls = record_row(Row("", workload | fields, variant, mode), "meta", dry=True)
     return launches_of(calls)
 
 
@@ -59,6 +59,11 @@ def compile_all(capability, variants):
     found |= launches(
         "max_pool2d", [1, 2, 40, 50], {"kernel_size": 12, "stride": 7, "return_indices": True}, variants[0]
     )
+    wide = {"size": [200, 3], "mode": "bicubic", "antialias": True}
+    found |= launches("interpolate", [16, 8, 100, 100], wide, variants[0])
+    found |= launches("interpolate", [16, 8, 64, 64], {"scale_factor": 2, "mode": "bilinear"}, variants[-1])
+    found |= launches("roi_align", [2, 16, 24, 32], {"output_size": 7}, variants[0])
+    found |= launches("deformable_attention", [2, 8, 2, 32], {"shapes": [[2, 3], [1, 2]]}, variants[0])
     for source, launch in found.items():
         kernel = source.compile(capability)
         ptx, (slots, numbers) = kernel.asm["ptx"], launch.parameters()
@@ -66,7 +71,7 @@ def compile_all(capability, variants):
         first_access = re.search(r"griddepcontrol\.wait|\.global\.", ptx.split(".entry")[1])[0]
         assert (first_access == "griddepcontrol.wait") == (capability >= 90)
         assert f"sm_{capability}" in ptx
-        assert ("atom." in ptx or "red.global" in ptx) == (source.name == "sample_backward_kernel")
+        assert ("atom." in ptx or "red.global" in ptx) == source.name.endswith("_backward_kernel")
         names.add(source.name)
     print(*sorted(names))
 
@@ -101,3 +106,25 @@ def count_large_windows_and_exponents():
         count(
             "exponents", (("local_response_norm", [2, 8, 16, 16], triton | {"beta": p - 1}, variant) for p in exponents)
         )
+
+
+@meta_as_gpu()
+def count_over_changing_sizes():
+    draw = random.Random(0)
+
+    def attention():
+        shapes = [[draw.randint(1, 60), draw.randint(1, 60)] for _ in range(4)]
+        return "deformable_attention", [2, sum(h * w for h, w in shapes), 8, 32], {"shapes": shapes}
+
+    def boxes():
+        return "roi_align", [2, 256, 8 * draw.randint(2, 9), draw.randint(20, 90)], {"output_size": 7}
+
+    def resize():
+        return (
+            "interpolate",
+            [8, 64, draw.randint(40, 99), draw.randint(40, 99)],
+            {"scale_factor": 2, "mode": "bilinear"},
+        )
+
+    for call in (attention, boxes, resize):
+        print(len(set().union(*(launches(*call(), "bf16-nhwc", boxes=draw.randint(1, 3000)) for _ in range(100)))))

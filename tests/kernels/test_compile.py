@@ -3,6 +3,7 @@ import pytest
 from tests.harness import python
 
 KERNELS = "affine_grid gather lrn lrn_repair lrn_scan reduce restage sample sample_backward stencil winners"
+KERNELS += " resize long_resize filter_tables filter_totals deformable deformable_backward roi_align roi_align_backward"
 
 
 @pytest.mark.parametrize(
@@ -32,3 +33,9 @@ def test_large_windows_and_exponents_are_run_time_values():
     assert len(counts) == 24 and all(
         1 <= int(count) <= {"windows": 12, "exponents": 4}[kind] for kind, count in counts
     ), counts
+
+
+def test_changing_levels_box_counts_and_sizes_compile_little():
+    output = python("from tests.kernels.compiling import *; count_over_changing_sizes()", interpret=False)
+    attention, boxes, resize = map(int, output.splitlines()[-3:])
+    assert attention <= 4 and boxes <= 3 and resize <= 6, output

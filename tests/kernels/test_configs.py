@@ -8,7 +8,8 @@ from tritonops.bench import peers
 from tritonops.bench.workloads import Row, run
 from tritonops.engines import gather_plan, reduce_tiles, stencil_plan
 from tritonops.ops.lrn import lrn_plan
-from tritonops.ops.sample import sample_tiles
+from tritonops.ops.resize import filter_plan
+from tritonops.ops.sample import deformable, roi, sample_tiles
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import buffers_of
 from tritonops.tuning.sweep import record_row
@@ -29,6 +30,14 @@ CALLS = {
         ("adaptive_max_pool2d", [2, 3, 11, 9], {"output_size": 1}, "fp32-nchw"),
         ("adaptive_max_pool2d", [1, 3, 41, 31], {"output_size": 1}, "fp32-nchw"),
     ]),
+    "resize": (filter_plan, [
+        ("interpolate", [1, 4, 5, 3], {"size": [9, 5], "mode": "bilinear"}, "fp32-nhwc"),
+        ("interpolate", [1, 2, 5, 3], {"size": [9, 5], "mode": "bilinear"}, "fp32-nhwc"),
+        ("interpolate", [1, 2, 5, 4], {"size": [19, 8], "mode": "bilinear"}, "bf16-nchw"),
+        ("interpolate", [1, 8, 5, 3], {"size": [9, 5], "mode": "bilinear"}, "bf16-nhwc"),
+    ]),
+    "deformable": (deformable, [("deformable_attention", [1, 8, 2, 8], {"shapes": [[2, 3], [1, 2]]}, "fp32-nchw")]),
+    "roi_align": (roi, [("roi_align", [1, n, 9, 8], {"output_size": 2}, "fp32-nchw") for n in (3, 9, 17, 33)]),
     "gather": (gather_plan, [("pad", [2, 3, 9, 10], {"pad": [1, 2, 1, 0], "mode": "reflect"}, "fp32-nchw")]),
     "lrn": (lrn_plan, [("local_response_norm", [2, 40, 2, 3], {"size": 3, "alpha": 1.0}, "fp32-nhwc")]),
     "sampler": (sample_tiles, [
@@ -41,7 +50,7 @@ CALLS = {
 def suited(kernel, config):
     """(a row that the config suits, the table that picks it)."""
     for name, shape, arguments, variant in CALLS[kernel][1]:
-        row = Row("", {"op": name, "shape": shape, "args": arguments}, variant, "train")
+        row = Row("", {"op": name, "shape": shape, "args": arguments, "boxes": 2}, variant, "train")
         plans = [call.op.plan(call.attrs, buffers_of(call.tensors), {}) for call in record_row(row, DEVICE, dry=True)]
         keys = [c.key for plan in plans for c in plan.choices if c.key[0] == kernel and c.fits(config)]
         if keys:
@@ -60,9 +69,8 @@ def test_config(kernel, config, monkeypatch, own_plans):
     inputs = row.inputs(DEVICE)
     if kernel == "sampler":  # a smooth flow, well clear of whole pixels
         inputs[1] = (torch.rand_like(inputs[1]) * 0.4 + 0.3 + (torch.rand_like(inputs[1]) < 0.1)).requires_grad_()
-    doubles = [exact(value).requires_grad_() for value in inputs]
-    grad = torch.randn_like(peers.eager(row)(*doubles)).to(inputs[0])
-    for result, expected in zip(
-        run(row.ours(), inputs, grad), run(peers.eager(row), doubles, exact(grad)), strict=True
-    ):
+    peer = (peers.plain if kernel == "roi_align" else peers.eager)(row)
+    doubles = [exact(value).requires_grad_(value.requires_grad) for value in inputs]
+    grad = torch.randn_like(peer(*doubles)).to(inputs[0])
+    for result, expected in zip(run(row.ours(), inputs, grad), run(peer, doubles, exact(grad)), strict=True):
         assert_near(result, expected)

@@ -13,6 +13,7 @@ CALLS = {
     "avg": lambda x: T.avg_pool2d(x, 3, 1, 1),
     "adaptive": lambda x: T.adaptive_max_pool2d(x, (3, 1)),
     "resize": lambda x: T.interpolate(x, scale_factor=(1.1, 0.9)),
+    "bilinear": lambda x: T.interpolate(x, scale_factor=(0.5, 2), mode="bilinear"),
     "upscale": lambda x: T.upscale(x[..., ::2, ::2]),
     "sample": lambda x: T.spatial_transformer(
         x, torch.eye(2, 3).to(x.device, torch.promote_types(x.dtype, torch.float32)).mul(0.9).expand(len(x), 2, 3)

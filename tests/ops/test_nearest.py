@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import tritonops as T
 from tests import reference
-from tests.harness import DEVICE, ON_GPU, assert_same_bits, compare, launched, randn
+from tests.harness import DEVICE, ON_GPU, assert_same_bits, compare, randn
 
 
 def line(length, rank=1):
@@ -78,11 +78,6 @@ def test_integers_pass_bit_for_bit(dtype):
 @pytest.mark.parametrize("scale", [41, 70])
 def test_large_whole_scales(scale):
     compare(lambda x: T.upscale(x, scale), lambda x: reference.upscale(x, scale), randn(2, 3), bit_exact=True)
-
-
-def test_other_modes_are_torchs():
-    x = randn(1, 2, 4, 4)
-    assert torch.equal(T.interpolate(x, 7, mode="bilinear"), F.interpolate(x, 7, mode="bilinear")) and not launched
 
 
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])

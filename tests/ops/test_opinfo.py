@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import tritonops as T
 from tests.harness import DEVICE, assert_near, assert_same_bits, exact, launched
+from tritonops.ops.resize.resize_checks import MODE_RANKS
 
 pytest.importorskip("expecttest")  # torch's test package imports it
 from torch.testing._internal.common_methods_invocations import op_db
@@ -18,7 +19,7 @@ INFOS = [
     for info in op_db
     if info.name.removeprefix("nn.functional.") in T.functional.__all__
     and info.name.startswith("nn.functional.")
-    and ("interpolate" not in info.name or info.variant_test_name in ("nearest", "nearest-exact", "area"))
+    and ("interpolate" not in info.name or info.variant_test_name in MODE_RANKS)
 ]
 
 

@@ -22,11 +22,19 @@ CALLS = {
     "global": lambda x: T.adaptive_avg_pool2d(x, 1),
     "upscale": T.upscale,
     "resize": lambda x: T.interpolate(x, scale_factor=1.5),
+    "bilinear": lambda x: T.interpolate(x, scale_factor=2, mode="bilinear"),
     "grid": lambda x: T.grid_sample(
         x, T.affine_grid(x[:, 0, :2, :3], (x.shape[0], 1, 3, x.shape[3]), False), align_corners=False
     ),
     "theta": lambda x: T.spatial_transformer(x, x[:, 0, :2, :3]),
     "warp": lambda x: T.warp(x, x[:, :2]),
+    "deformable": lambda x: T.deformable_attention(
+        x.flatten(2)[:, :, :6].mT[:, :, None],
+        [(2, 2), (1, 2)],
+        x[:, :2, None, :2, :2].sigmoid(),
+        x[:, :2, None, 2, :2],
+        (1, 1),
+    ),
     "lrn": lambda x: T.local_response_norm(x, 3, 0.5),
     "pad": lambda x: T.pad(x, (1, 2, -1, 1), "reflect"),
     "value": lambda x: T.pad(x, (1, 0), value=3.0),
@@ -167,7 +175,9 @@ def test_autocast_dtypes(name):
     CALLS[name](x)  # a warm cache must not hide autocast
     with torch.autocast(DEVICE, torch.bfloat16):
         y = CALLS[name](x)
-    assert y.dtype == (torch.float32 if name in ("lp", "upscale", "resize", "grid", "lrn") else torch.bfloat16)
+    assert y.dtype == (
+        torch.float32 if name in ("lp", "upscale", "resize", "bilinear", "grid", "lrn") else torch.bfloat16
+    )
     assert torch.autograd.grad(y.sum(), x)[0].dtype == torch.bfloat16
 
 

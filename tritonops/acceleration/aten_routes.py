@@ -1,20 +1,24 @@
-"""The aten ops that we serve. A route's check takes its op's arguments, tensors first, and returns the Call.
+"""The ops of aten and torchvision that we serve.
 
+A route's check takes its op's arguments, tensors first, and returns the Call.
 The dispatcher leaves out trailing arguments that have their default values.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tritonops.ops.arguments import ArgumentError
 from tritonops.ops.pad.pad_checks import check_pad
 from tritonops.ops.pool.pool_checks import TORCH_POOLS
 from tritonops.ops.pool.pool_ops import indexed_max, indexed_unpool
-from tritonops.ops.resize.resize_checks import resizing
+from tritonops.ops.resize.resize_checks import FILTERED, resizing
+from tritonops.ops.sample.roi import check_roi_align
 from tritonops.ops.sample.sample_checks import check_affine_grid, check_grid_sample
 from tritonops.ops.sample.sample_ops import gradient_attrs, sample_backward, widening_sample
+from tritonops.runtime.buffers import HALVES
 from tritonops.runtime.call import Call, Check
 from tritonops.runtime.devices import autocasts
 
@@ -27,6 +31,8 @@ class Route(NamedTuple):
     tensors: int = 1  # leading arguments
     ends_with_indices: bool = False
     level: str = ""
+    saves: bool = True  # its autograd node, or torch's, keeps tensors
+    library: str = "aten"
     order: tuple[int, ...] = ()  # of the tensors as the check takes them, where it is not the op's
 
     def ordered(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -95,18 +101,27 @@ def _pool_routes(rank: int) -> list[Route]:
     ]
 
 
-def _resize_routes(name: str, rank: int, mode: str) -> list[Route]:
-    def forward(input: Tensor, size: Sequence[int], *scales: float | None) -> Call:
+def _resize_routes(name: str, rank: int, mode: str, antialias: bool = False) -> list[Route]:
+    def forward(input: Tensor, size: Sequence[int], *scales: Any) -> Call:
         _require(input.dim() == rank + 2 and len(size) == rank, "the ranks do not match")
+        corners, scales = (scales[0], scales[1:]) if mode in FILTERED else (False, scales)
         factors = [scale if scale and scale > 0 else 0.0 for scale in (*scales, *[None] * rank)[:rank]]
-        return resizing(input, size, factors, mode)
+        axes = zip(input.shape[2:], size, factors, strict=True)
+        _require(all(not factor or count <= length * factor for length, count, factor in axes), "the scales do not fit")
+        return resizing(input, size, factors, mode, corners, antialias)
+
+    def widening(input: Tensor, *arguments: Any) -> Call:
+        """Reads 16-bit data as it is, where torch would first copy it to fp32."""
+        _require(input.dtype in HALVES and input.is_cuda, "there is nothing to convert")
+        return forward(input, *arguments)
 
     def backward(grad: Tensor, size: Sequence[int], input_size: Sequence[int], *rest: Any) -> Call:
         _require(min(input_size, default=0) > 0, "the input is empty")
         input = grad.new_empty(input_size, device="meta")
         return _transposed(forward(input, size, *rest), grad, input)
 
-    return [Route(name, forward), Route(f"{name}_backward", backward)]
+    routes = [Route(name, forward), Route(f"{name}_backward", backward)]
+    return [*routes, Route(name, widening, level="Autocast", saves=False)] if mode in FILTERED else routes
 
 
 def _pad_routes(name: str, rank: int, mode: str) -> list[Route]:
@@ -157,10 +172,29 @@ def _constant_pad(input: Tensor, amounts: Sequence[int], value: Any = 0) -> Call
     return check_pad(input, amounts, "constant", value)
 
 
+def _roi_align(input: Tensor, boxes: Tensor, scale: float, height: int, width: int, *rest: Any) -> Call:
+    _require(input.dtype == boxes.dtype or autocasts(input), "the dtypes do not match")
+    return check_roi_align(input, boxes, (height, width), scale, *rest)
+
+
+def _roi_align_backward(grad: Tensor, boxes: Tensor, scale: float, height: int, width: int, *rest: Any) -> Call:
+    input = grad.new_empty(()).expand(rest[:4])
+    forward = _roi_align(input, boxes, scale, height, width, *rest[4:])
+    _check_gradient(forward, grad, input, boxes)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return Call(forward.op, forward.attrs._replace(transposed=True, deterministic=deterministic))
+
+
 ROUTES = [
     *(route for rank in (1, 2, 3) for route in _pool_routes(rank)),
     *(route for n in (1, 2, 3) for route in _resize_routes(f"upsample_nearest{n}d", n, "nearest")),
     *(route for n in (1, 2, 3) for route in _resize_routes(f"_upsample_nearest_exact{n}d", n, "nearest-exact")),
+    *_resize_routes("upsample_linear1d", 1, "linear"),
+    *_resize_routes("upsample_bilinear2d", 2, "bilinear"),
+    *_resize_routes("upsample_trilinear3d", 3, "trilinear"),
+    *_resize_routes("upsample_bicubic2d", 2, "bicubic"),
+    *_resize_routes("_upsample_bilinear2d_aa", 2, "bilinear", antialias=True),
+    *_resize_routes("_upsample_bicubic2d_aa", 2, "bicubic", antialias=True),
     *(route for n in (1, 2, 3) for route in _pad_routes(f"reflection_pad{n}d", n, "reflect")),
     *(route for n in (1, 2, 3) for route in _pad_routes(f"replication_pad{n}d", n, "replicate")),
     Route("constant_pad_nd", _constant_pad),
@@ -170,4 +204,6 @@ ROUTES = [
     *_sample_routes("cudnn_grid_sampler", 2),
     *(Route("grid_sampler", _recorded_sample, 2, level=level) for level in ("Autocast", "Autograd")),
     Route("affine_grid_generator", _affine_grid),
+    *(Route("roi_align", _roi_align, 2, level=level, library="torchvision") for level in ("Autocast", "Autograd", "")),
+    Route("_roi_align_backward", _roi_align_backward, 2, library="torchvision"),
 ]

@@ -1,5 +1,6 @@
 """`explain`."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tritonops import functional
+from tritonops.acceleration import attention
 from tritonops.acceleration.inductor import FORWARD_FUSES, why_inductor
 from tritonops.acceleration.substitutes import NAMES
 from tritonops.ops.arguments import ArgumentError
@@ -51,7 +53,11 @@ def rehearse(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
     """Runs any model on our ops, and leaves its buffers and the random number generators as they were."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     devices = {t.device for t in (*model.parameters(), *inputs) if isinstance(t, Tensor) and t.is_cuda}
-    with torch.random.fork_rng(devices), _Direct():
+    with contextlib.ExitStack() as undo:
+        for module in filter(attention.fuse, model.modules()):
+            undo.callback(attention.unfuse, module)
+        undo.enter_context(torch.random.fork_rng(devices))
+        undo.enter_context(_Direct())
         return torch.func.functional_call(model, buffers, inputs, keywords)
 
 
@@ -80,6 +86,9 @@ def explain(model: nn.Module, *inputs: Any, **keywords: Any) -> Explanation:
 
     with intercepting(listed):
         rehearse(model, inputs, keywords)
+    for path, module in model.named_modules():
+        if "_unfused" not in vars(type(module)) and (reason := attention.why_left(module)):
+            rows.append(Row("deformable_attention", "", "", "torch", f"{path} keeps its own, since {reason}", "torch"))
     explanation = Explanation(tabulate(rows, (*Row._fields[:-1], "under torch.compile")))
     explanation.rows = rows
     return explanation

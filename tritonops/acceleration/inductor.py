@@ -7,19 +7,22 @@ import functools
 import hashlib
 import math
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import map_arg
 
 from tritonops.acceleration import scope
 from tritonops.acceleration.substitutes import NAMES, call_ours
 from tritonops.ops.arguments import ArgumentError
 from tritonops.ops.pool.pool_plan import Windows
+from tritonops.ops.resize.filter_ops import filtered_resize
 from tritonops.runtime import compat
-from tritonops.runtime.buffers import is_channels_last, laid_out
+from tritonops.runtime.buffers import HALVES, is_channels_last, laid_out
 from tritonops.runtime.call import Call
 from tritonops.runtime.op import needs_node
 
@@ -42,9 +45,16 @@ def why_inductor(name: str, call: Call, tensors: tuple[Tensor, ...]) -> str | No
     x, trains = tensors[0], needs_node(*tensors)
     if name in ("pad", "affine_grid"):
         return "it fuses into its neighbours"
-    forward_fuses = name == "interpolate" and not isinstance(call.attrs, Windows)
-    if fuses := "a nearest forward fuses" if forward_fuses and not trains else _why_it_fuses(trains, call):
+    if name in ("deformable_attention", "roi_align"):
+        return None
+    is_filtered = call.op is filtered_resize
+    # Inductor has no kernel of its own for antialiasing, and its cubic and 3-D ones share no loads.
+    is_simple = not is_filtered or not (call.attrs.antialias or call.attrs.cubic or len(call.attrs.size) == 3)
+    forward_fuses = name == "interpolate" and not isinstance(call.attrs, Windows) and is_simple
+    if fuses := "a resize's forward fuses" if forward_fuses and not trains else _why_it_fuses(trains, call):
         return fuses
+    if is_filtered and trains:  # at any size, since Inductor's backward is atomic adds into zeros
+        return FORWARD_FUSES if forward_fuses else None
     # Size comes last: a symbolic one gets a guard, and crossing the bound then compiles the model again.
     results = math.prod(x.shape[:2]) * math.prod(call.attrs.size) if name in ("interpolate", "grid_sample") else 0
     if results < SMALL and (name == "grid_sample" or x.numel() < SMALL):
@@ -71,6 +81,8 @@ def routed(name: str, dtype: torch.dtype, channels_last: bool, /, *args: Any, **
     torchs = functools.partial(getattr(F, name), *args, **kwargs)
 
     def perform(call: Call, tensors: tuple[Tensor, ...]) -> Any:
+        if call.op is filtered_resize and not tensors[0].is_floating_point():  # torch rounds uint8 its own way
+            return torchs()
         reason = call.reason if call.route == "torch" else why_inductor(name, call, tensors)
         if reason is not None:
             return _OurBackward.apply(tensors[0], call, torchs) if reason == FORWARD_FUSES else torchs()
@@ -91,33 +103,55 @@ def _version() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-class RoutingPass:
-    """Inductor's `pre_grad_custom_pass`. That slot is global, so this runs the passes that it found there."""
+def _route_calls(graph: torch.fx.Graph) -> None:
+    for node in graph.nodes if scope.routes_compiled_graph() else ():
+        if node.op == "call_function" and node.target in NAMES and "example_value" in node.meta:
+            result = compat.tensors_in(node.meta["example_value"])[0]
+            if not hasattr(result, "__tensor_flatten__"):  # such a subclass has its own kernels
+                node.args = (NAMES[node.target], result.dtype, is_channels_last(result), *node.args)
+                node.target = routed
 
-    def __init__(self, earlier: Any) -> None:
+
+def _skip_widening(graph: torch.fx.Graph) -> None:
+    """Resizing reads 16-bit data as it is, also through slices, so Inductor need not store an fp32 copy for it."""
+    for node in graph.find_nodes(op="call_function", target=filtered_resize.overload):
+        views, source = [], node.args[0]
+        while source.target in (torch.ops.aten.slice.Tensor, torch.ops.aten.permute.default):
+            views, source = [source, *views], source.args[0]
+        if source.target != torch.ops.prims.convert_element_type.default or source.args[1] != torch.float32:
+            continue
+        if (narrow := source.args[0]).meta["val"].dtype in HALVES:
+            for view in views:
+                with graph.inserting_before(node):
+                    earlier, narrow = narrow, graph.call_function(view.target, (narrow, *view.args[1:]))
+                narrow.meta["val"] = view.target(earlier.meta["val"], *map_arg(view.args[1:], lambda n: n.meta["val"]))
+            node.update_arg(0, narrow)
+            node.meta.pop("eager_input_vals", None)
+
+
+class ChainedPass:
+    """One of Inductor's custom passes. Their slots are global, so this also runs the passes that it found there."""
+
+    def __init__(self, ours: Callable[[torch.fx.Graph], None], earlier: Any) -> None:
+        self.ours = ours
         self.earlier = list(earlier) if isinstance(earlier, list | tuple) else [earlier] if earlier else []
 
     def __call__(self, graph: torch.fx.Graph) -> None:
-        for earlier in self.earlier:
-            earlier(graph)
-        for node in graph.nodes if scope.routes_compiled_graph() else ():
-            if node.op == "call_function" and node.target in NAMES and "example_value" in node.meta:
-                result = compat.tensors_in(node.meta["example_value"])[0]
-                if not hasattr(result, "__tensor_flatten__"):  # such a subclass has its own kernels
-                    node.args = (NAMES[node.target], result.dtype, is_channels_last(result), *node.args)
-                    node.target = routed
+        for graph_pass in (*self.earlier, self.ours):
+            graph_pass(graph)
 
     def uuid(self) -> str | None:
         """Part of the key of compiled code in the disk cache."""
         theirs = [earlier.uuid() if hasattr(earlier, "uuid") else None for earlier in self.earlier]
-        ours = (_version(), SMALL) if scope.routes_compiled_graph() else ()
-        return repr((ours, theirs)) if all(theirs) else None
+        routes = self.ours is _route_calls and scope.routes_compiled_graph()
+        return repr((_version(), routes and SMALL, theirs)) if all(theirs) else None
 
 
 def install() -> None:
-    """The pass stays once it is there, since it is what keeps routed and plain code apart."""
+    """The passes stay once they are there, since they are what keeps routed and plain code apart."""
     may_have_compiled = "torch._dynamo" in sys.modules
-    if not isinstance(earlier := compat.inductor_pass(), RoutingPass):
-        compat.set_inductor_pass(RoutingPass(earlier), {f"{__name__}.routed": _version()})
-        if may_have_compiled:  # such code has no guard on our state
-            torch.compiler.reset()
+    for slot, ours in (("pre_grad_custom_pass", _route_calls), ("post_grad_custom_pre_pass", _skip_widening)):
+        if not isinstance(earlier := compat.inductor_pass(slot), ChainedPass):
+            compat.set_inductor_pass(slot, ChainedPass(ours, earlier), {f"{__name__}.routed": _version()})
+            if may_have_compiled and ours is _route_calls:  # such code has no guard on our state
+                torch.compiler.reset()

@@ -5,12 +5,12 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import nn
 
-from tritonops.acceleration import scope
+from tritonops.acceleration import attention, scope
 from tritonops.acceleration.overrides import registration
 from tritonops.acceleration.substitutes import COMPOSITES, NAMES, Composites
 from tritonops.runtime import compat
@@ -79,28 +79,39 @@ class Hooks:
 
 
 @functools.lru_cache(1024)
-def _names_in(kind: type) -> frozenset[str]:
-    """The global names and attributes that a class's methods use."""
-    methods = (method for base in kind.__mro__ if base is not nn.Module for method in vars(base).values())
-    codes = [inspect.unwrap(method).__code__ for method in methods if inspect.isfunction(inspect.unwrap(method))]
-    for code in codes:
-        codes += filter(inspect.iscode, code.co_consts)
-    return frozenset(name for code in codes for name in code.co_names)
+def _names_by_method(kind: Any) -> dict[str, set[str]]:
+    """The globals and attributes that each of a class's methods names."""
+    names: dict[str, set[str]] = {}
+    for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
+        for name, method in vars(base).items():
+            codes = (
+                [inspect.unwrap(method).__code__]
+                if inspect.isfunction(method) and inspect.isfunction(inspect.unwrap(method))
+                else []
+            )
+            for code in codes:
+                codes += filter(inspect.iscode, code.co_consts)
+                names.setdefault(name, set()).update(code.co_names)
+    return names
 
 
-def _calls(module: nn.Module, names: Collection[str]) -> bool:
+def _calls_composites(module: nn.Module) -> bool:
     held = (value.func if isinstance(value, functools.partial) else value for value in vars(module).values())
-    holds = any(inspect.isroutine(value) and NAMES.get(value) in names for value in held)
-    return holds or not _names_in(type(module)).isdisjoint(names)
+    holds = any(inspect.isroutine(value) and NAMES.get(value) in COMPOSITES for value in held)
+    return holds or any(not names.isdisjoint(COMPOSITES) for names in _names_by_method(type(module)).values())
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
-    """The children that other code may call on their own, as a Lightning module's `training_step` does."""
-    for child in map(compat.uncompiled, module.children()):
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _parts(child)
-        elif any(_calls(inner, NAMES.values()) for inner in child.modules()):
-            yield child
+    """The children that may run outside `forward`, as in Lightning's `training_step`. Each hook costs host time."""
+    methods = _names_by_method(type(module))
+    reached = ["forward", "__init__"]
+    for name in reached:
+        reached += (methods.get(name, set()) & methods.keys()) - set(reached)
+    named = set().union(*(names for method, names in methods.items() if method not in reached))
+    for name, child in module.named_children():
+        if name in named or "forward" not in methods:
+            child = compat.uncompiled(child)
+            yield from _parts(child) if isinstance(child, nn.ModuleList | nn.ModuleDict) else [child]
 
 
 def _check(model: object) -> None:
@@ -110,15 +121,17 @@ def _check(model: object) -> None:
 
 def _hook(module: nn.Module) -> None:
     if _HOOKS not in vars(module) or not vars(module)[_HOOKS].release.alive:
-        vars(module)[_HOOKS] = Hooks(module, _calls(module, COMPOSITES))
+        vars(module)[_HOOKS] = Hooks(module, _calls_composites(module))
 
 
 def accelerate(model: Model) -> Model:
     """In place: torch's calls in this model's forward and backward run our kernels."""
     _check(model)
     root = compat.uncompiled(model)
-    for module in (root, *_parts(root), *(module for module in root.modules() if _calls(module, COMPOSITES))):
+    for module in (root, *_parts(root), *filter(_calls_composites, root.modules())):
         _hook(module)
+    for module in root.modules():
+        attention.fuse(module)
     return model
 
 
@@ -127,6 +140,7 @@ def restore(model: Model) -> Model:
     _check(model)
     for module in model.modules():
         _remove_old_forward(module)
+        attention.unfuse(module)
         if (hooks := vars(module).pop(_HOOKS, None)) is not None:
             hooks.remove()
     _forget_interrupted_forwards()
@@ -135,7 +149,8 @@ def restore(model: Model) -> Model:
 
 # Models pickled by 0.2 had a `forward` on instances, and name `_install`, `_forward` and `_replicate`.
 def _remove_old_forward(module: nn.Module) -> None:
-    if getattr(forward := vars(module).get("forward"), "func", None) is _forward:
+    forward: Any = vars(module).get("forward")
+    if getattr(forward, "func", None) is _forward:
         del vars(module)["forward"], vars(module)["_replicate_for_data_parallel"]
         if (earlier := forward.args[2]) is not None:
             vars(module)["forward"] = earlier

@@ -1,7 +1,9 @@
 """Our kernels in torch's dispatcher, for as long as anything is enabled or accelerated."""
 
 import collections
+import contextlib
 import functools
+import importlib
 import threading
 import warnings
 from collections.abc import Callable
@@ -45,18 +47,18 @@ def _torchs_layout(route: Route, call: Call, arguments: tuple[Any, ...], tensors
     shape = call.op.results(call.attrs, *route.ordered(tensors))[0].shape
     choices = {dense_strides(shape, last): last for last in (len(shape) > 2, False)}
     kinds = tuple(_kind_of_strides(tuple(tensor.shape), tensor.stride()) for tensor in tensors)
-    is_planar = [t.stride() == dense_strides(t.shape) != dense_strides(t.shape, t.dim() > 2) for t in tensors]
+    is_planar = [t.stride() == dense_strides(t.shape) != dense_strides(t.shape, True) for t in tensors if t.dim() > 2]
     grows = [max(argument, default=0) > 0 for argument in arguments if isinstance(argument, list)]
     crops = route.op == "constant_pad_nd" and not grows[0]  # which keeps any order of strides
     if 0 in shape:
         return None
-    if (len(choices) == 1 or all(is_planar)) and not crops:
+    if (len(choices) == 1 or (is_planar and all(is_planar))) and not crops:
         return False
     key = route.op, tensors[0].device.type, kinds, *grows, *(size == 1 for size in shape)
     if key not in _layouts:
         try:
             with scope.suspended(), torch.no_grad():
-                result = getattr(torch.ops.aten, route.op)(
+                result = getattr(getattr(torch.ops, route.library), route.op)(
                     *tensors[: route.tensors], *arguments, *tensors[route.tensors :]
                 )
         except RuntimeError:  # as in deterministic mode, where torch has no result to match
@@ -75,12 +77,15 @@ def served(route: Route, arguments: tuple[Any, ...], tensors: tuple[Tensor, ...]
 def _prepare(number: int, settings: tuple[Any, ...], tensors: tuple[Tensor, ...]) -> Callable[..., Any] | None:
     arguments, may_record, _deterministic = settings
     route = ROUTES[number]
+    may_record |= not route.saves
     if route.level and not may_skip_dispatcher(tensors):
         return None
     if not is_ours(tensors[0]) or (route.level and not may_record and needs_node(*tensors)):
         return _left_to_torch
     try:
-        call = served(route, arguments, tensors)
+        # A device's kernel takes the dtypes that it is given, also where autocast has no rule for its op.
+        with torch.autocast(tensors[0].device.type, enabled=False) if not route.level else contextlib.nullcontext():
+            call = served(route, arguments, tensors)
     except ValueError:
         return _left_to_torch
     op, attrs = call.op, call.attrs
@@ -120,43 +125,51 @@ class _Registration:
 
     def __init__(self) -> None:
         self._lock, self._holders = threading.RLock(), 0
-        self._library: torch.library.Library | None = None
+        self._libraries: list[torch.library.Library] = []
         # Another thread may still be inside a kernel when it is unregistered, so we keep the last ones alive.
         self._kernels: collections.deque[list[Any]] = collections.deque(maxlen=4)
 
     def acquire(self) -> None:
         with self._lock:
             inductor.install()
-            if self._library is None:
+            if not self._libraries:
                 self._register()
             self._holders += 1
 
     def release(self) -> None:
         with self._lock:
             self._holders -= 1
-            if not self._holders and self._library is not None:
-                library, self._library = self._library, None
-                compat.unregister(library)
+            if not self._holders:
+                libraries, self._libraries = self._libraries, []
+                compat.unregister(*libraries)
 
     def _register(self) -> None:
         devices = ("CUDA", "CPU") if compat.INTERPRETED else ("CUDA",)
-        places = [(route, route.level + device) for route in ROUTES for device in devices]
+        with contextlib.suppress(ImportError, RuntimeError):  # it may be missing, or built for another torch
+            importlib.import_module("torchvision")  # now, or its kernels would later replace ours
+        routes = [route for route in ROUTES if hasattr(getattr(torch.ops, route.library), route.op)]
+        places = [(route, route.level + device) for route in routes for device in devices]
         places = [(route, key) for route, key in places if "cudnn" not in route.op or "CUDA" in key]
-        kernels = functools.partial(map, lambda place: torch.library.get_kernel(f"aten::{place[0].op}", place[1]))
-        theirs, library = list(kernels(places)), torch.library.Library("aten", "IMPL")
+        kernels = functools.partial(
+            map, lambda place: torch.library.get_kernel(f"{place[0].library}::{place[0].op}", place[1])
+        )
+        theirs = list(kernels(places))
+        libraries = {route.library: torch.library.Library(route.library, "IMPL") for route in routes}
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Warning only once for all operators")
                 for (route, key), torchs in zip(places, theirs, strict=True):
                     try:
-                        library.impl(route.op, _kernel(route, torchs), key, with_keyset=True, allow_override=False)
+                        libraries[route.library].impl(
+                            route.op, _kernel(route, torchs), key, with_keyset=True, allow_override=False
+                        )
                     except RuntimeError:  # someone else has overridden it, and keeps it
                         continue
             self._kernels.append(list(kernels(places)))
         except BaseException:
-            compat.unregister(library)
+            compat.unregister(*libraries.values())
             raise
-        self._library = library
+        self._libraries = list(libraries.values())
 
 
 registration = _Registration()

@@ -5,6 +5,7 @@ A scope decides only speed. Any mix of our kernels and torch's gives the right r
 
 import bisect
 import contextlib
+import gc
 import sys
 import threading
 import weakref
@@ -55,11 +56,11 @@ def _remember_nodes(first: int, end: int) -> None:
 
 
 def _end_forward() -> None:
-    forward = thread.forwards.pop()
+    forward, thread.is_inside = thread.forwards[-1], len(thread.forwards) > 1
     if forward.mode is not None:
         forward.mode.close()
+    thread.forwards.pop()
     if not thread.forwards:
-        thread.is_inside = False
         _remember_nodes(forward.first_node, compat.next_node_number())
 
 
@@ -78,7 +79,8 @@ def is_in_forward() -> bool:
 def reach() -> int:
     if thread.is_suspended:
         return OFF
-    if thread.is_inside and is_in_forward():
+    # CPython's collector tracks a frame only once it has ended, which spares most calls a walk up the stack.
+    if thread.is_inside and (not gc.is_tracked(thread.forwards[-1].frame) or is_in_forward()):
         return NODES
     if not enabled and _spans and (node := compat.running_backward_node()) is not None:
         number = compat.node_number(node)
@@ -115,7 +117,7 @@ def routes_compiled_graph() -> bool:
 
 
 def _begin_forward(module: nn.Module, with_composites: bool) -> None:
-    if thread.is_inside:
+    if thread.forwards:
         is_in_forward()  # forgets any that was interrupted
     mode = Composites.open() if with_composites else None
     thread.forwards.append(_Forward(sys._getframe(2), id(module), compat.next_node_number(), mode))

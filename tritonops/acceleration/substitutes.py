@@ -66,6 +66,8 @@ class Composites(TorchFunctionMode):
         """None where another mode or a patch has to see torch's calls, or a checkpoint may recompute them."""
         if compat.function_mode_count() or compat.has_saved_tensor_hooks() or _is_functional_patched():
             return None
+        if torch.jit.is_tracing():  # under any mode it records wrong sizes
+            return None
         return cls().__enter__()
 
     def close(self) -> None:

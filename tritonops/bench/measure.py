@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from tritonops.bench import peers
 from tritonops.bench.timing import Timer, copy_rate, stamp
-from tritonops.bench.workloads import SAMPLERS, Row, copies_for, run, run_exactly
+from tritonops.bench.workloads import FUSED, SAMPLERS, Row, copies_for, run, run_exactly
 from tritonops.functional import pad_transform
 from tritonops.runtime import compat
 from tritonops.runtime.cache import forget_tuning
@@ -39,9 +39,9 @@ PROVIDERS: dict[str, Callable[[Row], Callable[..., Any] | None]] = {
     "tritonops": Row.ours,
     "eager": peers.eager,
     "compile": peers.compiled,
-    "cudnn": peers.cudnn,
+    "cudnn": lambda row: peers.deformable_cuda(row) or peers.cudnn(row),
     "untuned": Row.ours,
-    "deterministic": lambda row: row.ours() if row.op in SAMPLERS and row.mode == "train" else None,
+    "deterministic": lambda row: row.ours() if row.op in (*SAMPLERS, *FUSED) and row.mode == "train" else None,
     "backend_triton": functools.partial(_backend, backend="triton"),
     "backend_cudnn": functools.partial(_backend, backend="cudnn"),
 }
@@ -76,9 +76,9 @@ def _start_worker() -> None:
 def _check(label: str, row: Row, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     # A coordinate's rounding can carry it across a pixel's edge, where its gradient jumps, as does a nearest sample.
     jumps = row.op in SAMPLERS and row.arguments.get("mode") == "nearest"
-    tolerances = [5e-2 if jumps else 1e-2 if results[0].element_size() == 2 else 1e-3] * 2 + [5e-2]
+    tolerances = [5e-2 if jumps else 1e-2 if results[0].element_size() == 2 else 1e-3] * 2 + [5e-2] * 2
     for result, wanted, tolerance in zip(results, expected, tolerances, strict=False):
-        error = (result[-1:].cpu().double() - wanted).norm() / wanted.norm().clamp(min=1e-30)
+        error = (result.cpu().double() - wanted).norm() / wanted.norm().clamp(min=1e-30)
         if not error <= tolerance:
             raise RuntimeError(f"{label} is wrong: relative error {error:.1e} against float64")
 
@@ -87,13 +87,16 @@ def _prepare(number: int, row: Row, providers: Sequence[str]) -> None:
     inputs = row.inputs("cuda")
     grad = row.gradient(inputs)
     reference = peers.reference(row, inputs[0].device)
-    expected = run_exactly(reference, [tensor[-1:] for tensor in inputs], None if grad is None else grad[-1:])
+    # One sample is enough or, where boxes mix the samples, a few channels.
+    part = (slice(None), slice(-2, None)) if row.op == "roi_align" else (slice(-1, None),)
+    some = [tensor if tensor.dim() == 2 else tensor[part] for tensor in inputs]
+    expected = run_exactly(reference, some, None if grad is None else grad[part])
     for provider in providers:
         if (function := PROVIDERS[provider](row)) is not None:
             with _settings(provider):
                 results = run(function, inputs, grad)
             if provider not in PEERS:  # torch's own is not always right
-                _check(provider, row, results, expected)
+                _check(provider, row, [result[part] for result in results], expected)
             _ready[number, provider] = function
     inputs = grad = results = None  # type: ignore[assignment]
     torch.cuda.empty_cache()

@@ -2,9 +2,13 @@
 
 import ctypes
 import functools
+import importlib
 import math
+import os
 import re
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,9 +31,22 @@ def eager(row: Row) -> Callable[..., Any]:
     if row.op == "grid_sample":
         options: dict[str, Any] = {"mode": "bilinear", "padding_mode": "zeros", "align_corners": False} | row.arguments
         return lambda x, grid: F.grid_sample(x.to(grid.dtype), grid, **options).to(x.dtype)  # torch refuses a mix
-    call = call_behind(*row.on_meta())
-    assert call.op is not None
-    return lambda *inputs: call.op.in_plain_torch(call.attrs, inputs)[0]
+    if row.op == "roi_align":
+        from torchvision.ops import roi_align
+
+        return lambda x, boxes: roi_align(x.to(boxes.dtype), boxes, **row.arguments).to(x.dtype)
+    return plain(row)
+
+
+def plain(row: Row) -> Callable[..., Any]:
+    """Our function's twin in plain torch."""
+    op, attrs, *_ = call_behind(*row.on_meta())
+    assert op is not None
+    if row.op == "deformable_attention":
+        return lambda value, where, weights: op.in_plain_torch(attrs, (value, where.flatten(3, 4), weights.flatten(3)))[
+            0
+        ]
+    return lambda *inputs: op.in_plain_torch(attrs, inputs)[0]
 
 
 def reference(row: Row, device: torch.device) -> Callable[..., Any]:
@@ -112,6 +129,17 @@ def _pooling(row: Row, x: Tensor, y: Tensor) -> tuple[Callable[..., None], Calla
         lambda x, y: launch("cudnnPoolingForward", (0, x), (1, y)),
         lambda x, y, grad, x_grad: launch("cudnnPoolingBackward", (1, y), (1, grad), (0, x), (0, x_grad)),
     )
+
+
+def deformable_cuda(row: Row) -> Callable[..., Any] | None:
+    """Deformable DETR's CUDA kernel, built in the `models/ops` folder of the checkout that $DEFORMABLE_DETR names."""
+    if row.op != "deformable_attention" or not (checkout := os.environ.get("DEFORMABLE_DETR")):
+        return None
+    sys.path.append(str(Path(checkout, "models/ops").expanduser()))
+    function = importlib.import_module("functions.ms_deform_attn_func").MSDeformAttnFunction
+    shapes = torch.tensor(row.arguments["shapes"], device="cuda")
+    starts = shapes.prod(1).cumsum(0) - shapes.prod(1)
+    return lambda value, *rest: function.apply(value.float(), shapes, starts, *rest, len(value)).to(value.dtype)
 
 
 def cudnn(row: Row) -> Callable[..., Any] | None:

@@ -12,11 +12,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritonops import functional
+from tritonops.ops.resize.resize_checks import FILTERED
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+FUSED = ("deformable_attention", "roi_align")
 SAMPLERS = ("grid_sample", "spatial_transformer", "warp")
 _VARIANT = re.compile(f"({'|'.join(DTYPES)})-(nchw|nhwc)(-sliced)?")
-_FIELDS = {"name", "family", "op", "shape", "args", "grid", "variants", "modes", "series", "at"}
+_FIELDS = {
+    "name",
+    "family",
+    "op",
+    "shape",
+    "args",
+    "grid",
+    "variants",
+    "modes",
+    "series",
+    "at",
+    "points",
+    "queries",
+    "boxes",
+}
 
 
 class WorkloadError(ValueError):
@@ -49,6 +65,8 @@ class Row(NamedTuple):
 
     def ours(self, **overrides: Any) -> Callable[..., Any]:
         function, arguments = getattr(functional, self.op), self.arguments | overrides
+        if self.op == "deformable_attention":
+            return lambda value, locations, weights: function(value, locations=locations, weights=weights, **arguments)
         return lambda *inputs: function(*inputs, **arguments)
 
     def on_meta(self) -> tuple[Callable[..., Any], list[Tensor]]:
@@ -69,7 +87,14 @@ class Row(NamedTuple):
         inputs = [x[(slice(None), slice(None), *(slice(1, 1 + length) for length in size))] if sliced else x]
         if self.op in SAMPLERS:
             inputs.append(_coordinates(self, batch, size, device).to(torch.promote_types(x.dtype, torch.float32)))
-        return [tensor.detach().requires_grad_(self.mode == "train") for tensor in inputs]
+        elif self.op == "deformable_attention":
+            inputs += [tensor.to(torch.promote_types(x.dtype, torch.float32)) for tensor in _points(self, device)]
+        inputs = [tensor.detach().requires_grad_(self.mode == "train") for tensor in inputs]
+        return (
+            [*inputs, _boxes(self, device).to(torch.promote_types(x.dtype, torch.float32))]
+            if self.op == "roi_align"
+            else inputs
+        )
 
     def gradient(self, inputs: Sequence[Tensor]) -> Tensor | None:
         return torch.randn_like(first(self.ours()(*inputs))) if self.mode == "train" else None
@@ -79,13 +104,19 @@ class Row(NamedTuple):
         function, (x, *coordinates) = self.on_meta()
         y = first(function(x, *coordinates))
         extra, pools = sum(tensor.nbytes for tensor in coordinates), "pool" in self.op or self.op == "downscale"
-        read = x.nbytes if pools or self.arguments.get("mode") == "area" else min(x.nbytes, y.nbytes)
+        read = (
+            x.nbytes
+            if pools or self.op in FUSED or self.arguments.get("antialias") or self.arguments.get("mode") == "area"
+            else min(x.nbytes, y.nbytes)
+        )
+        if self.op == "interpolate" and self.arguments.get("mode") in FILTERED and not self.arguments.get("antialias"):
+            read = min(x.nbytes, y.nbytes * (4 if "cubic" in self.arguments["mode"] else 2) ** (x.dim() - 2))
         total = read + y.nbytes + extra
         if self.mode == "train":
             total += (min(x.nbytes, y.nbytes) if "pad" in self.op else y.nbytes) + x.nbytes + 2 * extra
             kind = self.arguments.get("kind", self.op)
             total += 2 * y.numel() * ("max" in kind) + (x.nbytes + y.nbytes) * kind.startswith("lp")
-            total += read * (self.op in (*SAMPLERS, "local_response_norm"))
+            total += read * (self.op in (*SAMPLERS, "local_response_norm", "deformable_attention"))
         return int(total)
 
 
@@ -119,6 +150,32 @@ def _coordinates(row: Row, batch: int, size: Sequence[int], device: Any) -> Tens
     return lattice * pixel + torch.rand(batch, *[1] * rank, rank, device=device) * 2 - 1
 
 
+def _points(row: Row, device: Any) -> tuple[Tensor, Tensor]:
+    """Locations about 2 pixels from each query's place, which is its own pixel or a random one, and softmax weights."""
+    (batch, _, heads, _), shapes = row.workload["shape"], row.arguments["shapes"]
+    if "queries" in row.workload:
+        places = torch.rand(batch, row.workload["queries"], 2, device=device)
+    else:
+        lines = [[(torch.arange(length, device=device) + 0.5) / length for length in size] for size in shapes]
+        places = torch.cat([torch.stack(torch.meshgrid(*line, indexing="ij")[::-1], -1).view(-1, 2) for line in lines])[
+            None
+        ]
+    offsets = 2 * torch.randn(
+        batch, places.shape[1], heads, len(shapes), row.workload.get("points", 4), 2, device=device
+    )
+    locations = places[:, :, None, None, None] + offsets / torch.tensor(shapes, device=device).flip(1)[:, None]
+    return locations, torch.randn(offsets.shape[:-1], device=device).flatten(3).softmax(3).view(offsets.shape[:-1])
+
+
+def _boxes(row: Row, device: Any) -> Tensor:
+    """With sides of 7 to 28 feature pixels, at random places."""
+    (batch, _, height, width), count = row.workload["shape"], row.workload.get("boxes", 512)
+    sides = 7 + 21 * torch.rand(count, 2, device=device)
+    corners = torch.rand(count, 2, device=device) * (torch.tensor([width, height], device=device) - sides)
+    images = torch.arange(count, device=device)[:, None] * batch // count
+    return torch.cat([images, torch.cat([corners, corners + sides], 1) / row.arguments.get("spatial_scale", 1)], 1)
+
+
 def _rows(suite: str, workload: Any) -> list[Row]:
     if not isinstance(workload, dict) or not {"op", "shape"} <= workload.keys():
         raise WorkloadError('expected an object with "op" and "shape"')
@@ -132,7 +189,7 @@ def _rows(suite: str, workload: Any) -> list[Row]:
     if op == "grid_sample" and workload.get("grid", {}).get("kind") not in ("flow", "random", "patch"):
         raise WorkloadError('grid_sample needs "grid": {"kind": "flow", "random" or "patch", "size": [...]}')
     variants = ["fp32-nchw", "fp32-nhwc"] if op in SAMPLERS else ["fp32-nchw", "bf16-nchw", "bf16-nhwc"]
-    has_layouts = len(shape) > 3 and shape[1] > 1
+    has_layouts = len(shape) > 3 and shape[1] > 1 and op != "deformable_attention"
     variants = workload.get("variants", [name for name in variants if "nchw" in name or has_layouts])
     if not variants or not all(_VARIANT.fullmatch(variant) for variant in variants):
         raise WorkloadError(f'"variants" must be a list such as ["bf16-nhwc", "fp32-nchw-sliced"], got {variants!r}')
@@ -174,12 +231,16 @@ def run(function: Callable[..., Any], inputs: Sequence[Tensor], grad: Tensor | N
     """The result and, given its gradient, every input's."""
     with torch.set_grad_enabled(grad is not None):
         y = first(function(*inputs))
-        return (y,) if grad is None else (y.detach(), *torch.autograd.grad(y, inputs, grad))
+        return (
+            (y,)
+            if grad is None
+            else (y.detach(), *torch.autograd.grad(y, [t for t in inputs if t.requires_grad], grad))
+        )
 
 
 def run_exactly(function: Callable[..., Any], inputs: Sequence[Tensor], grad: Tensor | None) -> tuple[Tensor, ...]:
     """`run` in float64 on the CPU."""
-    doubles = [tensor.detach().cpu().double().contiguous().requires_grad_() for tensor in inputs]
+    doubles = [tensor.detach().cpu().double().contiguous().requires_grad_(tensor.requires_grad) for tensor in inputs]
     return run(function, doubles, None if grad is None else grad.cpu().double().contiguous())
 
 

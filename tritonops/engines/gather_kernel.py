@@ -19,7 +19,7 @@ from tritonops.runtime.compat import has_hopper
 class AxisSizes(NamedTuple):
     """What an axis's rule reads at run time."""
 
-    source: Any  # its length in the source
+    source: Any = None  # its length in the source
     target: int | None = None  # and in the target
     by_target: Any = None  # that as a divisor
     before: Any = None  # padding
@@ -80,7 +80,7 @@ def _only_source(index: tl.tensor, sizes: tl.tuple, RULE: tl.constexpr) -> tl.tu
     elif RULE.kind == "repeat":
         place = _unsigned(index)  # a signed division takes twice the instructions
         source = (place // (RULE.stride * RULE.kernel) * RULE.kernel + place % RULE.kernel).to(index.dtype)
-        if sizes is not None:  # the result runs past the repeats
+        if sizes.source is not None:  # the result runs past the repeats
             exists = source < sizes.source
     elif RULE.kind == "nearest" or RULE.kind == "nearest-exact":
         source = tl.minimum(_nearest_source(index, sizes.ratio, RULE), sizes.source - 1)

@@ -8,7 +8,7 @@ from typing import Any
 from tritonops.engines.axes import SAME, ceil_div, extents_of, type_tag
 from tritonops.engines.gather_kernel import AxisSizes, GatherSpec, gather_kernel
 from tritonops.engines.indexing import Rule
-from tritonops.engines.task import Task
+from tritonops.engines.task import COPY, SUM, Task
 from tritonops.runtime.buffers import HALVES, VECTOR_BYTES, Buffer
 from tritonops.runtime.compat import INTERPRETED
 from tritonops.runtime.launch import Bits, Divisor, strides_for
@@ -86,9 +86,9 @@ def add_gather(
     plan.launch(gather_kernel, programs, choice.num_warps, task.buffers, arguments, spec, reach=reach)
 
 
-def add_copy(plan: Plan, source: Buffer, target: Buffer) -> Buffer:
+def add_copy(plan: Plan, source: Buffer, target: Buffer, converts: bool = False) -> Buffer:
     """Copies any strides into a dense `target`, and returns it."""
-    add_gather(plan, Task([SAME] * len(source.shape), source, target))
+    add_gather(plan, Task([SAME] * len(source.shape), source, target, SUM if converts else COPY))
     return target
 
 

@@ -70,12 +70,12 @@ def _locate(
 
 
 @triton.jit
-def _columns(run: tl.tensor) -> tl.tuple:
+def columns_of(run: tl.tensor) -> tl.tuple:
     if run.shape[1] == 1:
         columns = (run,)
     else:
         even, odd = tl.split(tl.reshape(run, (run.shape[0], run.shape[1] // 2, 2)))
-        evens, odds = _columns(even), _columns(odd)
+        evens, odds = columns_of(even), columns_of(odd)
         columns = ()
         for i in tl.static_range(len(evens)):
             columns += (evens[i], odds[i])
@@ -110,7 +110,7 @@ def load_patch(
         pointers, inside = _locate(pointer, strides, sizes, origin, corner, PATCH.widths[i], PATCH.checked)
         run = tl.load(pointers, inside, FILL)
         if PATCH.split:
-            values += _columns(run)
+            values += columns_of(run)
         else:
             values += (run,)
     return values

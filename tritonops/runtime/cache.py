@@ -12,7 +12,7 @@ from tritonops.runtime.buffers import VECTOR_BYTES
 from tritonops.runtime.compat import dispatch_mode_count, forward_ad_level, tensor_matcher
 
 MOST_KEYS = 4096
-MOST_VARIANTS = 8  # per key: strides, dtypes, devices and alignments
+MOST_VARIANTS = 8  # per key: shapes of one size, strides, dtypes, devices and alignments
 
 Run = Callable[..., Sequence[Tensor]]
 Prepare = Callable[[Any, tuple[Any, ...], tuple[Tensor, ...]], Run | None]
@@ -33,7 +33,7 @@ def cached(prepare: Prepare, owner: Any, arguments: tuple[Any, ...], tensors: tu
     try:
         # marshal is quick, takes lists, tells 2 from 2.0 and 0.0 from -0.0, and finds a NaN again.
         key = (
-            prepare, owner, dumps(arguments, 2), tensors[0].shape, tensors[-1].shape,
+            prepare, owner, dumps(arguments, 2), tensors[0].numel(), tensors[-1].numel(),
             is_grad_enabled(), forward_ad_level(), dispatch_mode_count(),
         )  # fmt: skip
         variants = runs.get(key, ())

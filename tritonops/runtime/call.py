@@ -64,7 +64,7 @@ def _as_python(value: Any) -> Any:
         return _as_python(value.tolist())
     if isinstance(value, list | tuple):
         return tuple([_as_python(item) for item in value])
-    if isinstance(value, Tensor) and not value.is_floating_point() and value.dim() < 2 and not torch.jit.is_tracing():
+    if isinstance(value, Tensor) and not value.is_floating_point() and value.dim() <= 2 and not torch.jit.is_tracing():
         return _as_python(value.tolist())
     return value
 

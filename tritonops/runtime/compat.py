@@ -4,6 +4,7 @@ Each is imported or read by name, so a release that drops one raises, and never 
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -30,6 +31,13 @@ current_device: Any = getattr(_C, "_cuda_getDevice", None)
 BareFunction = _SingleLevelFunction
 
 
+def node_class(name: str, base: Any) -> Any:
+    """A subclass of our own whose backward the engine calls directly, and not through a search for `vjp`."""
+    node: Any = type(name, (base,), {})
+    node._backward_cls.apply = base.backward
+    return node
+
+
 def tensor_matcher(*tensors: torch.Tensor) -> Callable[..., bool]:
     """Compares types, shapes, strides, devices and dispatch keys, which include autocast, tracing and torch.func."""
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[attr-defined]
@@ -41,20 +49,14 @@ function_mode_count = _C._len_torch_function_stack
 inside_torch_func = _C._are_functorch_transforms_active
 running_backward_node = _C._current_autograd_node
 next_node_number = _C._autograd._get_sequence_nr
+is_profiling = functools.partial(getattr, profiler, "_is_profiler_enabled")
+forward_ad_level = functools.partial(getattr, forward_ad, "_current_level")
 # A profiler row that is an op. `record_function` would add a GPU row too, which sums of kernel time count twice.
 profiler_row = _C._profiler._RecordFunctionFast
 
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
-
-
-def is_profiling() -> bool:
-    return profiler._is_profiler_enabled
-
-
-def forward_ad_level() -> int:
-    return forward_ad._current_level
 
 
 def traces_before_dispatch() -> bool:
@@ -125,13 +127,13 @@ def guard_compiled_code(module: str, *path: str) -> None:
         install_guard(source.make_guard(GuardBuilder.CONSTANT_MATCH))
 
 
-def inductor_pass() -> Any:
+def inductor_pass(slot: str) -> Any:
     from torch._inductor import config
 
-    return config.pre_grad_custom_pass
+    return getattr(config, slot)
 
 
-def set_inductor_pass(graph_pass: Any, cacheable: dict[str, str]) -> None:
+def set_inductor_pass(slot: str, graph_pass: Any, cacheable: dict[str, str]) -> None:
     """`cacheable` maps the functions that the pass puts into graphs to their versions."""
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
@@ -139,7 +141,7 @@ def set_inductor_pass(graph_pass: Any, cacheable: dict[str, str]) -> None:
 
     CustomGraphPass.register(type(graph_pass))
     settings = (
-        (inductor, "pre_grad_custom_pass", graph_pass),
+        (inductor, slot, graph_pass),
         (inductor, "unsafe_marked_cacheable_functions", inductor.unsafe_marked_cacheable_functions | cacheable),
         (dynamo, "skip_nnmodule_hook_guards", False),  # or a model with hooks would reuse its bare twin's code
     )
@@ -155,12 +157,13 @@ def lift_recompile_limit() -> None:
 
 def uncompiled(module: torch.nn.Module) -> Any:
     """The module inside torch.compile's wrapper."""
-    return vars(module)["_modules"].get("_orig_mod", module)
+    return getattr(module, "_orig_mod", module)
 
 
-def unregister(library: torch.library.Library) -> None:
-    """Now, and not when it is collected, which a reference cycle or a traceback can put off."""
-    library._destroy()
+def unregister(*libraries: torch.library.Library) -> None:
+    """Now, and not when they are collected, which a reference cycle or a traceback can put off."""
+    for library in libraries:
+        library._destroy()
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -32,7 +32,7 @@ def register(op: Any) -> Any:
         default = f"={op.Attrs._field_defaults[field]}" if field in op.optional else ""
         parameters.append(f"{_TYPES[kind]} {field}{default}")
     returns = "Tensor" if op.outputs == 1 else f"({', '.join(['Tensor'] * op.outputs)})"
-    _LIBRARY.define(f"{op.name}({', '.join(parameters)}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(f"{op.name}({', '.join(parameters)}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag, *op.tags))
     overload, count = getattr(torch.ops.tritonops, op.name).default, len(op.inputs)
     OPS[overload] = op
 

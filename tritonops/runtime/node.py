@@ -17,15 +17,14 @@ class Node(compat.BareFunction):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
         op, ctx.attrs, ctx.adjoint, run = call
-        outputs = tuple(run(*tensors))
-        ctx.op = op
-        ctx.set_materialize_grads(False)
+        # What ctx's three methods would set: amid a model's other work each Python call costs microseconds.
+        ctx.op, ctx.materialize_grads, outputs = op, False, tuple(run(*tensors))
         if saved := op.save(ctx.attrs, tensors, outputs):
-            ctx.save_for_backward(*saved)
+            ctx.to_save = tuple(saved)
             if compat.forward_ad_level() >= 0:
                 ctx.save_for_forward(*saved)
         if op.outputs > op.differentiable:
-            ctx.mark_non_differentiable(*outputs[op.differentiable :])
+            ctx.non_differentiable = outputs[op.differentiable :]
         return outputs
 
     @staticmethod

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import Buffer, Layout, buffers_of, laid_out
 from tritonops.runtime.cache import Run, cached
-from tritonops.runtime.compat import forward_ad_level
+from tritonops.runtime.compat import forward_ad_level, node_class
 from tritonops.runtime.devices import gpu_name, why_plain_torch
 from tritonops.runtime.library import prepare_eager, register
 from tritonops.runtime.node import Node
@@ -33,6 +33,7 @@ class Op:
 
     Attrs: ClassVar[Any]
     optional: ClassVar[tuple[str, ...]] = ()  # the last attrs, which programs that were exported earlier lack
+    tags: ClassVar[tuple[torch.Tag, ...]] = ()
     inputs: ClassVar[tuple[str, ...]] = ("input",)
     outputs: ClassVar[int] = 1
     differentiable: ClassVar[int] = 1  # how many outputs, from the first
@@ -67,7 +68,7 @@ class Op:
     def __init__(self, name: str) -> None:
         self.name = name
         self.overload = register(self)
-        self._apply = type(name.title().replace("_", ""), (Node,), {}).apply  # type: ignore[attr-defined]
+        self._apply = node_class(name.title().replace("_", ""), Node).apply
 
     def __call__(self, attrs: Any, *tensors: Tensor) -> Tensors:
         if not is_dynamo_compiling() and (run := cached(prepare_eager, self, tuple(attrs), tensors)):

@@ -156,7 +156,7 @@ def record_row(row: Row, device: Any, dry: bool) -> list[Recorded]:
     with Recorder(dry) as recorder:
         y = first(row.ours()(*inputs))
         if y.requires_grad:
-            torch.autograd.grad(y, inputs, torch.randn_like(y))
+            torch.autograd.grad(y, [tensor for tensor in inputs if tensor.requires_grad], torch.randn_like(y))
     return recorder.calls
 
 

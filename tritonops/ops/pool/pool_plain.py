@@ -25,7 +25,9 @@ def _taps(windows: Windows, axis: int, length: int, bins: int, device: torch.dev
 
 def sums(windows: Windows, x: Tensor) -> Tensor:
     if windows.transposed:  # `upscale`
-        return x.repeat_interleave(windows.stride[-2], -2).repeat_interleave(windows.stride[-1], -1)
+        *leading, height, width = x.shape
+        blocks = x[..., :, None, :, None].expand(*leading, height, windows.stride[0], width, windows.stride[1])
+        return blocks.clone(memory_format=torch.contiguous_format).view(*leading, *windows.size)
     is_copy = set(windows.kernel) == {1} and not any(windows.before + windows.after) and windows.scale == 1
     for axis in range(-1, -1 - len(windows.size), -1):
         length = x.shape[axis]

@@ -48,7 +48,7 @@ def add_repeat(plan: Plan, task: Task) -> bool:
         source, target = source.merge(len(rules) - 2), target.merge(len(rules) - 2)
     task = task._replace(rules=repeats, source=source, target=target)
     exact = all(source.shape[axis] * repeats[axis].stride == target.shape[axis] for axis in task.axes)
-    add_gather(plan, task, [None if exact else AxisSizes(source.shape[axis]) for axis in task.axes])
+    add_gather(plan, task, [AxisSizes(None if exact else source.shape[axis]) for axis in task.axes])
     return True
 
 

@@ -1,4 +1,4 @@
-"""The resizing functions. Whole scales are pooling windows; torch's float32 rule is a primitive of its own."""
+"""The resizing functions. Whole nearest scales are pooling windows."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tritonops.ops.arguments import (
+    FLOATS,
     MAX_ELEMENTS,
     MOVABLE,
     ArgumentError,
@@ -27,8 +28,16 @@ from tritonops.ops.arguments import (
 from tritonops.ops.pool.pool_checks import summed
 from tritonops.ops.pool.pool_ops import window_sum
 from tritonops.ops.pool.pool_plan import Windows
+from tritonops.ops.resize.filter_ops import Filtering, filtered_resize
 from tritonops.ops.resize.nearest import Resize, nearest
+from tritonops.runtime.buffers import HALVES
 from tritonops.runtime.call import Call, in_fp32
+from tritonops.runtime.devices import autocasts
+
+FILTERED = {"linear": (1,), "bilinear": (2,), "bicubic": (2,), "trilinear": (3,)}
+MODE_RANKS = {"nearest": (1, 2, 3), "nearest-exact": (1, 2, 3), "area": (1, 2, 3), **FILTERED}
+_TORCHS_OWN = ("lanczos", "inter-area")  # of newer releases
+_TYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*FLOATS, torch.uint8)}
 
 
 def _scaled(length: int, factor: float) -> int:
@@ -46,34 +55,44 @@ def check_interpolate(input: Tensor, *arguments: Any) -> Call:
     def torchs(x: Tensor) -> Tensor:
         return F.interpolate(x, *arguments)
 
-    if arguments[2] not in ("nearest", "nearest-exact", "area"):
-        return Call(None, None, torchs, route="torch", reason=f"mode {arguments[2]!r} is torch's")
+    if (mode := arguments[2]) in _TORCHS_OWN:
+        return Call(None, None, torchs, route="torch", reason=f"mode {mode!r} is torch's")
+    if mode not in MODE_RANKS:
+        raise UnsupportedError(f"mode must be one of {', '.join(map(repr, MODE_RANKS))}, got {mode!r}")
     return _interpolate(input, *arguments)._replace(torchs=torchs)
 
 
 def _interpolate(
     input: Tensor, size: Any, scale_factor: Any, mode: str, align_corners: Any, recompute: Any, antialias: bool
 ) -> Call:
-    if align_corners is not None:
+    if align_corners is not None and mode not in FILTERED:
         raise ArgumentError(f"align_corners can only be set with the interpolating modes, not {mode!r}")
-    if antialias:
-        raise ArgumentError(f"antialias is restricted to the bilinear and bicubic modes, not {mode!r}")
+    if antialias and (mode not in ("bilinear", "bicubic") or input.dim() != 4):
+        raise ArgumentError(
+            f"antialias needs the bilinear or bicubic mode and a 4-D input, got {mode!r} and {input.dim()}-D"
+        )
     if (size is None) == (scale_factor is None):
         raise ArgumentError("exactly one of size and scale_factor should be defined")
     check_rank("input", input, (3, 4, 5), UnsupportedError)
-    rank = input.dim() - 2
+    rank, how = input.dim() - 2, (mode, bool(align_corners), bool(antialias))
+    if rank not in MODE_RANKS[mode]:
+        raise UnsupportedError(
+            f"mode {mode!r} needs a {MODE_RANKS[mode][0] + 2}-D input, got shape {tuple(input.shape)}"
+        )
     if size is not None:
         if recompute:
             raise ArgumentError("recompute_scale_factor is not meaningful with an explicit size")
-        return resizing(input, size, (0.0,) * rank, mode)
+        return resizing(input, size, (0.0,) * rank, *how)
     factors = [real("scale_factor", factor) for factor in each_axis("scale_factor", scale_factor, rank)]
     check_not_empty(input, rank + 1)
     size = [_scaled(length, factor) for length, factor in zip(input.shape[2:], factors, strict=True)]
     check_addressable("scale_factor", input.shape[:2], size)
-    return resizing(input, size, (0.0,) * rank if recompute else factors, mode)
+    return resizing(input, size, (0.0,) * rank if recompute else factors, *how)
 
 
-def resizing(input: Tensor, size: Any, factors: Sequence[float], mode: str) -> Call:
+def resizing(
+    input: Tensor, size: Any, factors: Sequence[float], mode: str, align_corners: bool = False, antialias: bool = False
+) -> Call:
     """A factor of 0 leaves the step to the two sizes."""
     rank, lengths = input.dim() - 2, input.shape[2:]
     check_not_empty(input, rank + 1)
@@ -81,6 +100,13 @@ def resizing(input: Tensor, size: Any, factors: Sequence[float], mode: str) -> C
     check_addressable("size", input.shape[:2], size)
     if mode == "area":
         return summed(input, Windows(size, last, mean=True))
+    if mode in FILTERED:
+        check_dtype("input", input, (*FLOATS, torch.uint8))
+        name = _TYPE_NAMES.get(input.dtype, "")
+        types = name, "float32" if input.dtype in HALVES and autocasts(input) else name
+        return Call(
+            filtered_resize, Filtering(size, last, tuple(factors), mode == "bicubic", antialias, align_corners, *types)
+        )
     check_dtype("input", input, MOVABLE)
     # In 2-D alone, torch's CUDA kernel copies an axis that keeps its length.
     factors = [0.0 if rank == 2 and 1 < factors[i] < 2 and size[i] == lengths[i] else factors[i] for i in range(rank)]

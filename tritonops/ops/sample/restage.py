@@ -1,8 +1,9 @@
 """Copies between the sampler's working layout and type and the caller's."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -11,8 +12,8 @@ from tritonops.engines.axes import ceil_div
 from tritonops.engines.hopper import await_inputs
 from tritonops.engines.indexing import divide
 from tritonops.ops.sample.scatter import read_fixed_point
-from tritonops.runtime.buffers import Buffer
-from tritonops.runtime.launch import Divisor, Static
+from tritonops.runtime.buffers import Buffer, compute_dtype, dense_strides
+from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for
 from tritonops.runtime.plan import Plan
 
 
@@ -64,7 +65,38 @@ def add_restage(
     tiles = ceil_div(pixels, tile[0]), ceil_div(channels, tile[1])
 
     def strides(image: Any) -> tuple[Any, ...]:
-        return tuple(Static(1) if stride == 1 and axis else stride for axis, stride in enumerate(image.strides))
+        if image.strides[2] == 1:
+            hinted: Any = strides_for(image, 8)
+            return *hinted[:2], Static(1)
+        if image.strides[1] != 1:
+            return image.strides
+        swapped: Any = strides_for(image.permute((0, 2, 1)), 8)
+        return swapped[0], Static(1), swapped[1]
 
-    arguments = ((pixels, channels), tuple(map(Divisor, tiles)), tuple(map(strides, images)), precision)
+    sizes = tuple(Multiple(size, 1 if size % 8 else 8) for size in (pixels, channels))
+    arguments = (sizes, tuple(map(Divisor, tiles)), tuple(map(strides, images)), precision)
     plan.launch(restage_kernel, samples * math.prod(tiles), 4, (source, peaks, target), arguments, tile)
+
+
+class Sums(NamedTuple):
+    """Where atomics add up an image's gradient; see `scatter.add_tap`."""
+
+    sums: Buffer | None = None
+    peaks: Buffer | None = None
+    precision: int | None = None
+    gradient: Buffer | None = None
+
+    @classmethod
+    def zeroed(cls, plan: Plan, gradient: Buffer, channels_last: bool, deterministic: bool, terms: int) -> "Sums":
+        """`terms` bounds what can land on one element, whose fixed-point sum must fit an int64."""
+        if deterministic:
+            sums, peaks = (plan.zero(plan.empty(gradient.shape, t, channels_last)) for t in (torch.int64, torch.int32))
+            return cls(sums, peaks, 62 - terms.bit_length(), gradient)
+        dtype = compute_dtype(gradient.dtype)
+        if dtype == gradient.dtype and gradient.strides == dense_strides(gradient.shape, channels_last):
+            return cls(plan.zero(gradient))
+        return cls(plan.zero(plan.empty(gradient.shape, dtype, channels_last)), gradient=gradient)
+
+    def finish(self, plan: Plan) -> None:
+        if self.sums and self.gradient:
+            add_restage(plan, self.sums, self.gradient, self.peaks, self.precision)

@@ -32,24 +32,29 @@ def _rank_of(input: Tensor) -> int:
     return input.dim() - 2
 
 
+def check_coordinates(name: str, where: Tensor, data: Tensor) -> None:
+    """They have the data's dtype, or fp32 beside 16-bit data. Under autocast any mix below fp64 will do."""
+    if where.device != data.device:
+        raise ArgumentError(f"{name} must be on the input's device {data.device}, got {where.device}")
+    is_half, is_mixed = data.dtype in HALVES, where.dtype in HALVES and autocasts(data) and data.dtype != torch.float64
+    if where.dtype != data.dtype and not (is_half and where.dtype == torch.float32) and not is_mixed:
+        raise UnsupportedError(
+            f"{name} must have the dtype {data.dtype}{' or torch.float32' if is_half else ''}, got {where.dtype}"
+        )
+
+
 def _sampling(
     input: Tensor, source: str, where: Tensor, size: Sequence[int], mode: str, padding_mode: str, align_corners: bool
 ) -> Call:
     one_of("mode", mode, ("bilinear", "nearest", "bicubic"))
     one_of("padding_mode", padding_mode, ("zeros", "border", "reflection"))
-    if where.device != input.device:
-        raise ArgumentError(f"{source} must be on the input's device {input.device}, got {where.device}")
     check_dtype("input", input)
-    is_half, promotes = input.dtype in HALVES, autocasts(input) and where.dtype != input.dtype
-    widens_both = promotes and where.dtype in HALVES and input.dtype != torch.float64
-    if where.dtype != input.dtype and not (is_half and where.dtype == torch.float32) and not widens_both:
-        raise UnsupportedError(
-            f"{source} must have the dtype {input.dtype}{' or torch.float32' if is_half else ''}, got {where.dtype}"
-        )
+    check_coordinates(source, where, input)
+    promotes = autocasts(input) and where.dtype != input.dtype
     check_addressable(source if source == "grid" else "size", input.shape[:2], size)
     last, orders = is_channels_last(input), (0,) * len(size)
     attrs = Sampling(tuple(size), last, source, mode, padding_mode, bool(align_corners), orders)
-    if widens_both:
+    if promotes and where.dtype in HALVES:
         return in_fp32(Call(sample, attrs), input, where)
     return Call(widening_sample if promotes else sample, attrs)
 

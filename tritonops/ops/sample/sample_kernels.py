@@ -13,91 +13,17 @@ from tritonops.engines.hopper import await_inputs
 from tritonops.engines.indexing import offset_of
 from tritonops.ops.sample.coordinates import Coordinates, lane_pixels, load_coordinates, store_coordinates
 from tritonops.ops.sample.scatter import add_tap, image_pointers, merge_across, regroup, take_from_above
-
-Polynomials = tuple[tuple[float, ...], ...]
+from tritonops.ops.sample.taps import Interpolant, axis_taps, interpolate, spread, tap_places
 
 
 @dataclass(frozen=True)
 class SamplerSpec:
     where: Coordinates
-    mode: str
-    padding: str
+    interpolant: Interpolant
     channels: int  # per tile
-    orders: tuple[int, ...]  # per axis, which derivative of the interpolant is sampled
-    # Per axis and tap, the weight as a polynomial in the fraction, highest power first.
-    weights: tuple[Polynomials, ...]
-    slopes: tuple[Polynomials, ...]  # their derivatives
     across: bool  # threads lie across channels, and not along pixels
     samples_across: bool  # the same in the result or its gradient, whose layout may differ
     merge: bool  # taps that meet are added up before the atomics
-
-
-@triton.jit
-def _clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """A NaN goes to `low`."""
-    return tl.where(x > low, tl.where(x < high, x, high), low)
-
-
-@triton.jit
-def _pad(position: tl.tensor, size: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
-    """(the position after border or reflection padding, its derivative)."""
-    slope = tl.full(position.shape, 1, position.dtype)
-    last = (size - 1).to(position.dtype)
-    if SPEC.padding == "reflection":
-        MARGIN: tl.constexpr = 0.0 if SPEC.where.align_corners else 0.5
-        period = tl.maximum(2 * last + 4 * MARGIN, 1)
-        position += MARGIN
-        position -= period * tl.floor(position / period + 0.5)
-        slope = tl.where(position < 0, -slope, slope)
-        position = tl.abs(position) - MARGIN
-    if SPEC.padding != "zeros":
-        slope = tl.where((position > 0) & (position < last), slope, 0)
-        position = _clamp(position, tl.zeros_like(last), last)
-    return position, slope
-
-
-@triton.jit
-def _evaluate(fraction: tl.tensor, slope: tl.tensor, POLYNOMIALS: tl.constexpr, ORDER: tl.constexpr) -> tl.tuple:
-    weights = ()
-    for tap in tl.static_range(len(POLYNOMIALS)):
-        weight = tl.full(fraction.shape, POLYNOMIALS[tap][0], fraction.dtype)
-        for term in tl.static_range(1, len(POLYNOMIALS[tap])):
-            weight = weight * fraction + POLYNOMIALS[tap][term]
-        for _ in tl.static_range(ORDER):
-            weight *= slope
-        weights += (weight,)
-    return weights
-
-
-@triton.jit
-def _axis_taps(coordinate: tl.tensor, size: tl.tensor, AXIS: tl.constexpr, SPEC: tl.constexpr) -> tl.tuple:
-    """Along one axis: (the taps' indices, their weights, the weights' derivatives)."""
-    FAR: tl.constexpr = 2.0**30 if size.dtype == tl.int32 else 2.0**62  # outside, and still an integer
-    position, slope = coordinate, tl.full(coordinate.shape, 1, coordinate.dtype)
-    if SPEC.where.source != "flow":
-        span = (size - 1 if SPEC.where.align_corners else size).to(coordinate.dtype)
-        position = (coordinate + 1) * (span * 0.5) - (0.0 if SPEC.where.align_corners else 0.5)
-        slope *= span * 0.5
-    if SPEC.mode != "bicubic":
-        position, padded_slope = _pad(position, size, SPEC)
-        slope *= padded_slope
-    else:
-        slope = tl.where(tl.abs(position) < FAR, slope, 0)
-    if SPEC.mode == "bicubic" or SPEC.padding == "zeros":
-        position = _clamp(position, tl.full([], -FAR, position.dtype), tl.full([], FAR, position.dtype))
-    floor = tl.floor(position)
-    fraction = position - floor
-    first = floor.to(size.dtype)
-    if SPEC.mode == "nearest":
-        indices = (first + ((fraction > 0.5) | ((fraction == 0.5) & (first & 1 == 1))).to(size.dtype),)
-    elif SPEC.mode == "bilinear":
-        indices = (first, first + 1)
-    else:  # bicubic pads each tap on its own
-        indices = ()
-        for tap in tl.static_range(-1, 3):
-            indices += ((_pad(floor + tap, size, SPEC)[0]).to(size.dtype),)
-    weights = _evaluate(fraction, slope, SPEC.weights[AXIS], SPEC.orders[AXIS])
-    return indices, weights, _evaluate(fraction, slope, SPEC.slopes[AXIS], SPEC.orders[AXIS] + 1)
 
 
 @triton.jit
@@ -113,51 +39,8 @@ def _pixel_taps(
     point = load_coordinates(coordinates, strides, pixel, layout, SPEC.where, SPEC.where.source)
     axes = ()
     for axis in tl.static_range(len(point)):
-        axes += (_axis_taps(point[axis].to(like.dtype), sizes[axis], axis, SPEC),)
+        axes += (axis_taps(point[axis].to(like.dtype), sizes[axis], axis, SPEC.interpolant),)
     return axes
-
-
-@triton.jit
-def _tap_places(axes: tl.tuple, pixel: tl.tuple, sizes: tl.tuple, strides: tl.tuple) -> tl.tuple:
-    """(offset, whether it is inside the input) of every tap, in row-major order."""
-    places = ((pixel[0][0] * strides[0], pixel[1]),)
-    for axis in tl.static_range(len(axes)):
-        wider = ()
-        for i in tl.static_range(len(places)):
-            for tap in tl.static_range(len(axes[axis][0])):
-                index = axes[axis][0][tap]
-                inside = (index >= 0) & (index < sizes[axis])
-                wider += ((places[i][0] + index * strides[1 + axis], places[i][1] & inside),)
-        places = wider
-    return places
-
-
-@triton.jit
-def _interpolate(values: tl.tuple, axes: tl.tuple, DERIVATIVE: tl.constexpr) -> tl.tensor:
-    """Weighs the taps, innermost axis first, with the derivative's weights on axis DERIVATIVE."""
-    for axis in tl.static_range(len(axes) - 1, -1, -1):
-        weights = axes[axis][2 if axis == DERIVATIVE else 1]
-        fewer = ()
-        for first in tl.static_range(0, len(values), len(weights)):
-            total = values[first] * weights[0]
-            for tap in tl.static_range(1, len(weights)):
-                total += values[first + tap] * weights[tap]
-            fewer += (total,)
-        values = fewer
-    return values[0]
-
-
-@triton.jit
-def _spread(grad: tl.tensor, axes: tl.tuple) -> tl.tuple:
-    """The transpose of `_interpolate`: what each tap receives."""
-    shares = (grad,)
-    for axis in tl.static_range(len(axes)):
-        wider = ()
-        for i in tl.static_range(len(shares)):
-            for tap in tl.static_range(len(axes[axis][1])):
-                wider += (shares[i] * axes[axis][1][tap],)
-        shares = wider
-    return shares
 
 
 @triton.jit
@@ -190,9 +73,9 @@ def sample_kernel(
         real = channel < channels
         results = ()
         for row in tl.static_range(len(pixels)):  # every load comes before the first store
-            places = _tap_places(taps[row], pixels[row], sizes, strides[0])
+            places = tap_places(taps[row], pixels[row], sizes, strides[0])
             results += (
-                _interpolate(_load_taps(x, places, channel * strides[0][CHANNEL], real, SPEC.across), taps[row], -1),
+                interpolate(_load_taps(x, places, channel * strides[0][CHANNEL], real, SPEC.across), taps[row], -1),
             )
         for row in tl.static_range(len(pixels)):
             place = image_pointers(
@@ -218,9 +101,9 @@ def _scatter(
     channel_offset = channel * strides[SPEC.where.rank + 1]
     places, offsets, shares = (), (), ()
     for row in tl.static_range(len(pixels)):
-        places += (_tap_places(taps[row], pixels[row], sizes, strides),)
+        places += (tap_places(taps[row], pixels[row], sizes, strides),)
         row_offsets = [tl.where(place[1], place[0], -1) for place in places[row]]
-        row_shares = _spread(grads[row], taps[row])
+        row_shares = spread(grads[row], taps[row])
         if MERGE_ACROSS:
             row_offsets, row_shares = merge_across(row_offsets, row_shares)
         if SPEC.merge and row > 0:
@@ -292,10 +175,10 @@ def sample_backward_kernel(
         if coordinates_grad is not None:
             added = ()
             for row in tl.static_range(len(pixels)):
-                places = _tap_places(taps[row], pixels[row], sizes, strides[1])
+                places = tap_places(taps[row], pixels[row], sizes, strides[1])
                 values = _load_taps(x, places, channel * strides[1][RANK + 1], real, SPEC.across)
                 for axis in tl.static_range(RANK):
-                    added += (pulls[row * RANK + axis] + grads[row] * _interpolate(values, taps[row], axis),)
+                    added += (pulls[row * RANK + axis] + grads[row] * interpolate(values, taps[row], axis),)
             pulls = added
         if sums is not None or peaks is not None:
             _scatter(grads, taps, pixels, sizes, strides[3], channel, real, (sums, peaks, precision), SPEC)

@@ -4,37 +4,19 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from tritonops.engines.axes import SAME, WHOLE, ceil_div, extents_of
 from tritonops.engines.reduce_plan import add_reduce
 from tritonops.engines.task import SUM, Task
 from tritonops.ops.sample.coordinates import Coordinates, affine_grid_kernel
-from tritonops.ops.sample.restage import add_restage, flat_image
-from tritonops.ops.sample.sample_kernels import Polynomials, SamplerSpec, sample_backward_kernel, sample_kernel
+from tritonops.ops.sample.restage import Sums, add_restage, flat_image
+from tritonops.ops.sample.sample_kernels import SamplerSpec, sample_backward_kernel, sample_kernel
 from tritonops.ops.sample.sample_tiles import Sampling, choose_tile
+from tritonops.ops.sample.taps import WEIGHTS, interpolant_of
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, compute_dtype, dense_strides, is_channels_last_strides
 from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for
 from tritonops.runtime.plan import Plan
 
 _ENOUGH_PROGRAMS = 2048
-_A = -0.75  # the bicubic kernel's parameter
-_WEIGHTS: dict[str, Polynomials] = {
-    "nearest": ((1.0,),),
-    "bilinear": ((-1.0, 1.0), (1.0, 0.0)),
-    "bicubic": (
-        (_A, -2 * _A, _A, 0.0),
-        (_A + 2, -_A - 3, 0.0, 1.0),
-        (-_A - 2, 2 * _A + 3, -_A, 0.0),
-        (-_A, _A, 0.0, 0.0),
-    ),
-}
-
-
-def _derivative(polynomials: Polynomials, order: int) -> Polynomials:
-    for _ in range(order):
-        polynomials = tuple(tuple(c * (len(p) - 1 - i) for i, c in enumerate(p[:-1])) or (0.0,) for p in polynomials)
-    return polynomials
 
 
 def _pixel_layout(
@@ -98,16 +80,18 @@ class _Launches:
         self.staged = not last and dense and self.channels >= 8 and vector >= 4 and flat_image(x) is not None
         layout = "staged" if self.staged else "channels-last" if last else "planar"
         rank = len(attrs.size)
-        self.choice = choose_tile(plan, x, layout, name, attrs, len(_WEIGHTS[attrs.mode]) ** rank, scatters)
+        self.choice = choose_tile(plan, x, layout, name, attrs, len(WEIGHTS[attrs.mode]) ** rank, scatters)
         sizes = self.choice.kwargs
         self.across = "PIXELS" in sizes
         self.width = min(vector, sizes["CHANNELS"]) if self.across else 1
-        lanes, orders = sizes.get("PIXELS", 32 * self.choice.num_warps), attrs.orders
+        lanes = sizes.get("PIXELS", 32 * self.choice.num_warps)
         where = Coordinates(attrs.source, rank, attrs.align_corners, lanes, sizes["ROWS"], reverse_order=scatters)
-        weights, slopes = (tuple(_derivative(_WEIGHTS[attrs.mode], order + n) for order in orders) for n in (0, 1))
+        interpolant = interpolant_of(
+            attrs.mode, attrs.padding, attrs.orders, attrs.align_corners, attrs.source == "flow"
+        )
         samples_across = self.across and samples.strides[1] == 1
-        tile = sizes["CHANNELS"], orders, weights, slopes, self.across, samples_across, bool(sizes["MERGE"])
-        self.spec = SamplerSpec(where, attrs.mode, attrs.padding, *tile)
+        tile = sizes["CHANNELS"], self.across, samples_across, bool(sizes["MERGE"])
+        self.spec = SamplerSpec(where, interpolant, *tile)
         self.layout, self.programs = _pixel_layout(where, self.samples, attrs.size, attrs.source == "theta")
         # Shares cost a backward its partial sums. A planar forward gains from them for longer.
         enough = _ENOUGH_PROGRAMS * (4 if name == "forward" and not self.across else 1)
@@ -153,19 +137,16 @@ def add_sample_backward(plan: Plan, attrs: Sampling) -> None:
     only = "-input" if not attrs.wants_coordinates else "" if attrs.wants_input else "-coordinates"
     launches = _Launches(plan, x, grad, attrs, f"backward{only}{'-exact' * deterministic}", attrs.wants_input)
 
-    sums = peaks = precision = read = written = shares = None
+    read = written = shares = None
+    scattered = Sums()
     if attrs.wants_input:
         # Lanes along pixels need planar sums to share sectors.
         last = launches.staged or (
             is_channels_last_strides(x.shape, x.strides) and (launches.across or not launches.spec.merge)
         )
-        dtype = torch.int64 if deterministic else compute_dtype(x.dtype)
-        in_place = dtype == x.dtype and last == attrs.channels_last
-        sums = plan.zero(x_grad if in_place else plan.empty(x.shape, dtype, last))
-        if deterministic:
-            peaks = plan.zero(plan.empty(x.shape, torch.int32, last))
-            # Even if every tap of a sample lands on one element, their sum fits an int64.
-            precision = 62 - (math.prod(attrs.size) * len(_WEIGHTS[attrs.mode]) ** len(attrs.size)).bit_length()
+        terms = math.prod(attrs.size) * len(WEIGHTS[attrs.mode]) ** len(attrs.size)
+        scattered = Sums.zeroed(plan, x_grad, last, deterministic, terms)
+    sums, peaks, precision, _ = scattered
     if attrs.wants_coordinates:
         is_theta = attrs.source == "theta"
         written = shares = _theta_partials(plan, coordinates_grad, launches.programs) if is_theta else coordinates_grad
@@ -185,7 +166,6 @@ def add_sample_backward(plan: Plan, attrs: Sampling) -> None:
     launch(read, sums, shares)
     if shares and written and shares is not written:
         _add_sum(plan, shares, written, 1)
-    if sums and sums is not x_grad:
-        add_restage(plan, sums, x_grad, peaks, precision)
+    scattered.finish(plan)
     if written and written is not coordinates_grad:
         _add_sum(plan, written, coordinates_grad, x.shape[0])

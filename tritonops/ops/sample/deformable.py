@@ -1,0 +1,203 @@
+"""Multi-scale deformable attention: its checks, primitives and plans."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from tritonops.engines.axes import ceil_div, extents_of, type_tag
+from tritonops.engines.gather_plan import made_dense
+from tritonops.ops.arguments import (
+    ArgumentError,
+    check_addressable,
+    check_dtype,
+    check_rank,
+    integer,
+    integers,
+    is_sequence,
+)
+from tritonops.ops.sample.deformable_kernels import DeformableSpec, deformable_backward_kernel, deformable_kernel
+from tritonops.ops.sample.restage import Sums
+from tritonops.ops.sample.sample_checks import check_coordinates
+from tritonops.ops.sample.sample_ops import sample
+from tritonops.ops.sample.sample_tiles import Sampling
+from tritonops.ops.sample.taps import interpolant_of
+from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, Layout, compute_dtype
+from tritonops.runtime.call import Call
+from tritonops.runtime.compat import forward_ad_level
+from tritonops.runtime.launch import Multiple, strides_for
+from tritonops.runtime.op import Op, Tensors, wants_higher_order
+from tritonops.runtime.plan import Plan, config
+
+MOST_LEVELS = 64
+# BYTES: of a lane's vector. RUN: points per turn of the loop.
+CONFIGS = [config(warps, BYTES=size, RUN=run) for size in (16, 8) for run in (1, 2, 4) for warps in (4, 8, 16)]
+
+
+class Levels(NamedTuple):
+    heights: tuple[int, ...]
+    widths: tuple[int, ...]
+    points: tuple[int, ...]
+    wants_value: bool = False
+    wants_locations: bool = False
+    wants_weights: bool = False
+    deterministic: bool = False
+
+
+def _composed(
+    sampler: Callable[..., Tensor], attrs: Levels, value: Tensor, locations: Tensor, weights: Tensor
+) -> Tensor:
+    """From a `grid_sample` of each level, for other devices and for higher derivatives."""
+    (batch, _, heads, channels), dtype = value.shape, compute_dtype(value.dtype)
+    images = value.to(dtype).permute(0, 2, 3, 1).flatten(0, 1)
+    images = images.split([height * width for height, width in zip(attrs.heights, attrs.widths, strict=True)], 2)
+    grids = (2 * locations.to(dtype) - 1).transpose(1, 2).flatten(0, 1).split(list(attrs.points), 2)
+    samples = [
+        sampler(image.unflatten(2, size), grid) for image, grid, *size in zip(images, grids, *attrs[:2], strict=True)
+    ]
+    total = (torch.cat(samples, 3) * weights.to(dtype).transpose(1, 2).flatten(0, 1)[:, None]).sum(3)
+    return total.view(batch, heads * channels, locations.shape[1]).transpose(1, 2).contiguous().to(value.dtype)
+
+
+def _from_samples(attrs: Levels, *tensors: Tensor) -> Tensor:
+    def sampler(image: Tensor, grid: Tensor) -> Tensor:
+        return sample(Sampling(tuple(grid.shape[1:3]), False, "grid", "bilinear", "zeros", False, (0, 0)), image, grid)[
+            0
+        ]
+
+    return _composed(sampler, attrs, *tensors)
+
+
+class _Launches:
+    """What the launches of one call share."""
+
+    def __init__(self, plan: Plan, attrs: Levels, inputs: Sequence[Buffer], scatters: bool) -> None:
+        self.plan, (self.value, *coordinates) = plan, inputs
+        self.coordinates = [made_dense(plan, buffer) for buffer in coordinates]
+        (batch, _, heads, channels), (_, queries, _, points) = self.value.shape, coordinates[1].shape
+        # An atomic takes 16 bytes of fp32 sums, and a wider vector would touch each sector twice.
+        itemsize = compute_dtype(self.value.dtype).itemsize if scatters else self.value.dtype.itemsize
+        widest = math.gcd(channels, VECTOR_BYTES // itemsize)
+        name = f"{plan.name.partition('::')[2]} {type_tag(self.value)} vector={widest} run={math.gcd(points, 4)}"
+        choice = plan.choose("deformable", name, CONFIGS, config(8, BYTES=16, RUN=2))
+        vector, run = max(1, min(widest, choice.kwargs["BYTES"] // itemsize)), math.gcd(points, choice.kwargs["RUN"])
+        parts, self.warps = triton.next_power_of_2(channels // vector), choice.num_warps
+        interpolant = interpolant_of("bilinear", "zeros", (0, 0), in_pixels=True)
+        self.spec = DeformableSpec(interpolant, max(1, 32 * self.warps // parts), parts, vector, run)
+        areas = (height * width for height, width in zip(attrs.heights, attrs.widths, strict=True))
+        firsts = itertools.accumulate(attrs.points, initial=0), itertools.accumulate(areas, initial=0)
+        self.counts = batch, heads, ceil_div(queries, self.spec.queries)
+        levels = tuple(zip(firsts[0], attrs.heights, attrs.widths, firsts[1], strict=False))
+        sizes = queries, heads, Multiple(channels, vector), points
+        self.arguments = sizes, extents_of(self.counts), strides_for(self.value, vector), levels
+
+    def launch(self, kernel: Any, buffers: Sequence[Buffer | None], *arguments: Any) -> None:
+        self.plan.launch(kernel, math.prod(self.counts), self.warps, buffers, (*self.arguments, *arguments), self.spec)
+
+
+class Deformable(Op):
+    Attrs = Levels
+    inputs = ("value", "locations", "weights")
+    batching = "first axis"
+
+    def results(self, attrs: Levels, *tensors: Any) -> Sequence[Layout]:
+        batch, _, heads, channels = tensors[0].shape
+        return (Layout((batch, tensors[1].shape[1], heads * channels), tensors[0].dtype),)
+
+    def build(self, plan: Plan, attrs: Levels) -> None:
+        launches = _Launches(plan, attrs, plan.inputs, False)
+        launches.launch(deformable_kernel, (launches.value, *launches.coordinates, plan.outputs[0]))
+
+    def plain(self, attrs: Levels, *tensors: Tensor) -> Tensors:
+        return (_composed(lambda image, grid: F.grid_sample(image, grid, align_corners=False), attrs, *tensors),)
+
+    def save(self, attrs: Levels, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return inputs
+
+    def backward(self, ctx: Any, saved: Tensors, *grads: Any) -> Sequence[Tensor | None]:
+        if wants_higher_order():
+            return torch.func.vjp(lambda *inputs: _from_samples(ctx.attrs, *inputs), *saved)[1](grads[0])
+        wants = ctx.needs_input_grad[-3:]
+        attrs = Levels(*ctx.attrs[:3], *wants, torch.are_deterministic_algorithms_enabled())
+        return [
+            grad if wanted else None
+            for grad, wanted in zip(deformable_backward(attrs, grads[0], *saved), wants, strict=True)
+        ]
+
+
+class DeformableBackward(Op):
+    """The three gradients. One that is not wanted comes back empty."""
+
+    Attrs = Levels
+    inputs = ("grad", "value", "locations", "weights")
+    outputs, differentiable, batching = 3, 0, "first axis"
+
+    def results(self, attrs: Levels, *tensors: Any) -> Sequence[Layout]:
+        pairs = zip(tensors[1:], attrs[3:6], strict=True)
+        return [Layout(tuple(t.shape) if wanted else (t.shape[0], 0), t.dtype) for t, wanted in pairs]
+
+    def build(self, plan: Plan, attrs: Levels) -> None:
+        if plan.inputs[0].numel == 0:
+            for output in plan.outputs:
+                plan.zero(output)
+            return
+        launches, grad = _Launches(plan, attrs, plan.inputs[1:], attrs.wants_value), made_dense(plan, plan.inputs[0])
+        (batch, pixels, heads, channels), sums = launches.value.shape, Sums()
+        if attrs.wants_value:
+            image = plan.outputs[0].view(
+                (batch, heads * channels, pixels), (pixels * heads * channels, 1, heads * channels)
+            )
+            sums = Sums.zeroed(plan, image, True, attrs.deterministic, 4 * grad.shape[1] * sum(attrs.points))
+        moves = [buffer if buffer.numel else None for buffer in plan.outputs[1:]]
+        for sum_buffer, written in [(None, [None, None])] * bool(sums.peaks) + [(sums.sums, moves)]:
+            buffers = (
+                grad,
+                launches.value if any(written) else None,
+                *launches.coordinates,
+                sum_buffer,
+                sums.peaks,
+                *written,
+            )
+            launches.launch(deformable_backward_kernel, buffers, pixels, sums.precision)
+        sums.finish(plan)
+
+
+deformable = Deformable("deformable_attention")
+deformable_backward = DeformableBackward("deformable_attention_backward")
+
+
+def check_deformable_attention(value: Tensor, locations: Tensor, weights: Tensor, shapes: Any, points: Any) -> Call:
+    check_rank("value", value, (4,))
+    check_dtype("value", value)
+    if not is_sequence(shapes) or not 1 <= len(shapes) <= MOST_LEVELS or not all(map(is_sequence, shapes)):
+        raise ArgumentError(
+            f"shapes must list (height, width) for each of 1 to {MOST_LEVELS} levels, got {shapes!r:.200}"
+        )
+    sizes = [integers("shapes", size, 2) for size in shapes]
+    (batch, pixels, heads, channels), count = value.shape, len(sizes)
+    if (area := sum([height * width for height, width in sizes])) != pixels:
+        raise ArgumentError(
+            f"shapes {sizes} hold {area} pixels, but value has shape {tuple(value.shape)}, with {pixels}"
+        )
+    check_rank("locations", locations, (6,) if points is None else (5,))
+    each = (integer("points", locations.shape[4]),) * count if points is None else integers("points", points, count)
+    expected = (batch, locations.shape[1], heads, *((count, each[0]) if points is None else (sum(each),)))
+    for name, tensor, shape in (("locations", locations, (*expected, 2)), ("weights", weights, expected)):
+        check_coordinates(name, tensor, value)
+        if tuple(tensor.shape) != shape:
+            raise ArgumentError(
+                f"{name} must have shape {shape} for this value and these levels, got {tuple(tensor.shape)}"
+            )
+    check_addressable("locations", (batch, heads, channels), expected[1:2])
+    attrs = Levels(tuple(size[0] for size in sizes), tuple(size[1] for size in sizes), each)
+
+    def flattened(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+        tensors = value, locations.flatten(3, -2), weights.flatten(3)
+        return _from_samples(attrs, *tensors) if forward_ad_level() >= 0 else deformable(attrs, *tensors)[0]
+
+    return Call(deformable, attrs, flattened)
