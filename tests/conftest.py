@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import tempfile
 
 import pytest
@@ -16,7 +17,7 @@ torch.set_num_threads(1)
 import tritonops  # noqa: E402
 from tests import harness  # noqa: E402
 from tritonops.acceleration.overrides import registration  # noqa: E402
-from tritonops.runtime.cache import forget_tuning  # noqa: E402
+from tritonops.runtime.cache import forget_tuning, runs  # noqa: E402
 
 harness.install()
 
@@ -41,9 +42,22 @@ def deterministic():
 @pytest.fixture
 def own_plans():
     """For a test that changes how plans are made: it takes none from other tests, and leaves none."""
-    forget_tuning()
+    runs.clear()
     yield
-    forget_tuning()
+    runs.clear()
+
+
+# Tests that lean on the internals of torch or of Triton's compiler, and a few of every kernel.
+VERSION_SENSITIVE = re.compile(
+    r"test_scope|test_tracing.py::test_(a_whole_model.False-acc|routed|regions|a_trace|onnx|an_export)|test_released"
+    r"|test_arguments|test_warm_calls|test_machine_code|kernel_compiles.90|test_compile.False|test_torch_func.max"
+    r"|match_float64.[0-2]-"
+)
+
+
+def pytest_itemcollected(item):
+    if VERSION_SENSITIVE.search(item.nodeid):
+        item.add_marker("version_sensitive")
 
 
 def pytest_runtest_setup(item):

@@ -89,7 +89,9 @@ def test_shell(command, small_clone):
         ["sh", "-ec", command], cwd=small_clone, env=settings, capture_output=True, text=True, timeout=600
     )
     if not ON_GPU and re.search(r"perf/|tritonops (tune|bench)", command):
-        status = 1 if re.search(r"perf/(host|models)", command) else 2  # an exception, or the command line's refusal
+        status = (
+            1 if re.search(r"perf/(host|models|binaries)", command) else 2
+        )  # an exception, or the command line's refusal
         assert done.returncode == status and "needs an NVIDIA GPU" in done.stderr, done.stdout + done.stderr
         return
     assert done.returncode == 0, done.stdout + done.stderr

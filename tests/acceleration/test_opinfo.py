@@ -15,7 +15,7 @@ from tritonops.runtime.compat import tensors_in
 pytest.importorskip("expecttest")  # torch's test package imports it
 from torch.testing._internal.common_methods_invocations import op_db
 
-MOST_SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 5))
+MOST_SAMPLES = 10**6 if os.environ.get("OPINFO_ALL") else 5
 RAW = "grid_sampler_2d grid_sampler_3d constant_pad_nd max_pool2d_with_indices_backward nn.functional.upsample_nearest"
 INFOS = [
     info

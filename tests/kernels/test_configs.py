@@ -31,6 +31,7 @@ CALLS = {
         ("adaptive_max_pool2d", [1, 3, 41, 31], {"output_size": 1}, "fp32-nchw"),
     ]),
     "resize": (filter_plan, [
+        ("interpolate", [1, 1, 19, 7], {"size": [9, 5], "mode": "bilinear"}, "fp32-nchw"),
         ("interpolate", [1, 4, 5, 3], {"size": [9, 5], "mode": "bilinear"}, "fp32-nhwc"),
         ("interpolate", [1, 2, 5, 3], {"size": [9, 5], "mode": "bilinear"}, "fp32-nhwc"),
         ("interpolate", [1, 2, 5, 4], {"size": [19, 8], "mode": "bilinear"}, "bf16-nchw"),

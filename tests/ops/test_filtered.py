@@ -68,6 +68,20 @@ def test_extreme_ratios(lengths, size, mode, corners, antialias):
     compare(*both(size, mode, corners, antialias), randn(1, 2, *lengths, dtype=torch.float64))
 
 
+@pytest.mark.parametrize("layout", ["planar", "channels_last"])
+@pytest.mark.parametrize("shape", [(2, 3, 9), (2, 8, 6, 9), (1, 2, 4, 5, 6)])
+def test_halving_is_pooling(shape, layout):
+    options = {"scale_factor": 0.5, "mode": ("linear", "bilinear", "trilinear")[len(shape) - 3]}
+    compare(*(functools.partial(f, **options) for f in (T.interpolate, F.interpolate)), randn(*shape, layout=layout))
+    assert "resize_kernel" not in launched
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("size", [(24, 40), (20, 32)])
+def test_a_shrinking_row_is_read_in_aligned_runs(size, dtype, weights):
+    compare(*both(size, "bilinear"), randn(2, 2, 3, 5, dtype=dtype))
+
+
 def test_no_window_is_longer_than_its_bound():
     draw = random.Random(0)
     for _ in range(600):

@@ -8,7 +8,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -140,7 +140,7 @@ def fuse(module: nn.Module) -> bool:
     candidates = _candidates(module)
     vars(module).update({place[1:]: _stand_in(theirs) for place, theirs in candidates.items() if place.startswith(".")})
     if in_class := tuple(item for item in candidates.items() if not item[0].startswith(".")):
-        module.__class__ = _fused_class(type(module), in_class)
+        module.__class__ = _fused_class(cast(Any, type(module)), in_class)
     return bool(candidates)
 
 

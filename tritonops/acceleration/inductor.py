@@ -115,7 +115,8 @@ def _route_calls(graph: torch.fx.Graph) -> None:
 def _skip_widening(graph: torch.fx.Graph) -> None:
     """Resizing reads 16-bit data as it is, also through slices, so Inductor need not store an fp32 copy for it."""
     for node in graph.find_nodes(op="call_function", target=filtered_resize.overload):
-        views, source = [], node.args[0]
+        views: list[Any] = []
+        source = node.args[0]
         while source.target in (torch.ops.aten.slice.Tensor, torch.ops.aten.permute.default):
             views, source = [source, *views], source.args[0]
         if source.target != torch.ops.prims.convert_element_type.default or source.args[1] != torch.float32:

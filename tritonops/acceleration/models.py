@@ -78,8 +78,12 @@ class Hooks:
         self.release()
 
 
+def _names_by_method(module: Any) -> dict[str, set[str]]:
+    return _names_in_class(module.__class__)
+
+
 @functools.lru_cache(1024)
-def _names_by_method(kind: Any) -> dict[str, set[str]]:
+def _names_in_class(kind: Any) -> dict[str, set[str]]:
     """The globals and attributes that each of a class's methods names."""
     names: dict[str, set[str]] = {}
     for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
@@ -98,12 +102,12 @@ def _names_by_method(kind: Any) -> dict[str, set[str]]:
 def _calls_composites(module: nn.Module) -> bool:
     held = (value.func if isinstance(value, functools.partial) else value for value in vars(module).values())
     holds = any(inspect.isroutine(value) and NAMES.get(value) in COMPOSITES for value in held)
-    return holds or any(not names.isdisjoint(COMPOSITES) for names in _names_by_method(type(module)).values())
+    return holds or any(not names.isdisjoint(COMPOSITES) for names in _names_by_method(module).values())
 
 
 def _parts(module: nn.Module) -> Iterator[nn.Module]:
     """The children that may run outside `forward`, as in Lightning's `training_step`. Each hook costs host time."""
-    methods = _names_by_method(type(module))
+    methods = _names_by_method(module)
     reached = ["forward", "__init__"]
     for name in reached:
         reached += (methods.get(name, set()) & methods.keys()) - set(reached)

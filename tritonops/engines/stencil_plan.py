@@ -14,7 +14,7 @@ from tritonops.engines.indexing import Rule
 from tritonops.engines.stencil_kernel import stencil_kernel
 from tritonops.engines.stencil_spec import Tile, make_spec
 from tritonops.engines.task import Task
-from tritonops.runtime.buffers import VECTOR_BYTES
+from tritonops.runtime.buffers import HALVES, VECTOR_BYTES
 from tritonops.runtime.launch import Divisor, Multiple, strides_for
 from tritonops.runtime.plan import Plan, config
 
@@ -176,4 +176,10 @@ def add_stencil(plan: Plan, task: Task) -> None:
     reverse_order = len(plan.steps) % 2  # each pass starts where the last one ended
     arguments = (lanes, extents_of(counts), *sizes, strides, radix, task.scale, task.run_time_p, reverse_order)
     reach = max(map(operator.mul, spec.source.step, counts)) + (task.radix or 1) * MAX_VALUES
-    plan.launch(stencil_kernel, ceil_div(lanes, spec.block), choice.num_warps, buffers, arguments, spec, reach=reach)
+    # Triton 3.9's assembler makes a small planar maximum's loads wait for each other, to save five registers.
+    is_tight = reduction.kind == "max" and rules[-1].kernel > rules[-1].stride and len(spec.source.cells) <= 40
+    options = {
+        "reach": reach,
+        "registers": 64 if is_tight and not task.target_codes and source.dtype in HALVES else None,
+    }
+    plan.launch(stencil_kernel, ceil_div(lanes, spec.block), choice.num_warps, buffers, arguments, spec, **options)

@@ -9,7 +9,7 @@ from tritonops.engines.arithmetic import narrow, widen
 from tritonops.engines.hopper import await_inputs
 from tritonops.engines.indexing import divide, offset_of, program_lanes, unravel
 from tritonops.engines.patch_kernels import columns_of
-from tritonops.ops.resize.filter_taps import Filter, is_real, tap_weight, window_start
+from tritonops.ops.resize.filter_taps import Filter, group_weights, is_real, tap_weight, window_start
 
 
 @dataclass(frozen=True)
@@ -136,10 +136,10 @@ def _resized_rows(
                 values += (_resized_row(window, row * stride, taps, CAREFUL, SPEC),)
             for turn in tl.static_range(UNROLL):
                 added = ()
+                shares = group_weights(group, start, done + turn, axis, weights, totals, SPEC.rows, SPEC.filter)
                 for i in tl.static_range(SPEC.rows):
-                    weight = tap_weight(group * SPEC.rows + i, start, done + turn, axis, weights, totals, SPEC.filter)
-                    value = tl.where(is_real(weight), values[turn], 0) if CAREFUL else values[turn]
-                    added += (results[i] + value * weight,)
+                    value = tl.where(is_real(shares[i]), values[turn], 0) if CAREFUL else values[turn]
+                    added += (results[i] + value * shares[i],)
                 results = added
             done += UNROLL
     else:

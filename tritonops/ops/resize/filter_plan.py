@@ -12,6 +12,8 @@ import triton
 from tritonops.engines.axes import SAME, ceil_div, extents_of, merged, type_tag
 from tritonops.engines.gather_plan import add_copy
 from tritonops.engines.indexing import Rule
+from tritonops.engines.task import SUM, Task
+from tritonops.ops.pool.pool_plan import add_windows
 from tritonops.ops.resize.filter_kernels import LongResizeSpec, ResizeSpec, long_resize_kernel, resize_kernel
 from tritonops.ops.resize.filter_taps import AxisMap, Filter, filter_tables_kernel, filter_totals_kernel
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, compute_dtype
@@ -23,11 +25,11 @@ from tritonops.runtime.plan import Plan, config
 CONFIGS = [
     config(VECTOR=vector, ROWS=rows, UNROLL=unroll, STRIP=strip)
     for vector in (8, 4, 2, 1)
-    for rows, unroll in ((1, 2), (2, 2), (4, 2), (4, 4), (8, 2), (8, 4))
+    for rows, unroll in ((1, 2), (1, 8), (2, 2), (4, 2), (4, 4), (8, 2), (8, 4))
     for strip in (1, 4)
     if vector > 1 or rows >= 4
 ]
-MOST_TAPS = 24  # within a row, whose weights stay in registers
+MOST_TAPS, MOST_VECTOR_TAPS = 24, 16  # within a row, whose weights stay in registers
 _UNROLLED_TAPS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, MOST_TAPS)  # few choices, so few kernels
 _WORTH_TABLES = 1 << 19  # elements; below this, a launch for the tables costs more than it saves
 
@@ -55,6 +57,12 @@ class Axis(NamedTuple):
     def written(self) -> int:
         return self.length if self.filter.transposed else self.size
 
+    @property
+    def halves(self) -> bool:
+        """Whether it is the mean of each pair, which pooling's kernels do at the floor."""
+        is_plain = not (self.filter.cubic or self.filter.antialias or self.filter.align_corners)
+        return is_plain and self.step == 2 and 2 * self.size <= self.length < 1 << 23
+
     def taps(self, group: int = 1) -> int:
         """A bound on the elements that `group` neighbouring results read."""
         width = (4 if self.filter.cubic else 2) * (max(self.step, 1) if self.filter.antialias else 1)
@@ -78,7 +86,8 @@ def add_tables(plan: Plan, windows: Sequence[tuple[Axis, int, int, int]], elemen
     for axis, taps, group, run in windows:
         pitch = ceil_div(axis.written, group) * group
         maps.append(AxisMap(*axis[:3], taps, group, run, pitch, starts_at, weights_at, totals_at))
-        starts_at, weights_at, totals_at = starts_at + pitch // group, weights_at + pitch * taps, totals_at + axis.size
+        starts_at, totals_at = starts_at + pitch // group, totals_at + axis.size
+        weights_at += ceil_div(pitch * taps, 4) * 4  # each axis's weights are loaded four at a time
     filter, dtype = windows[0][0].filter, compute_dtype(plan.inputs[0].dtype)
     reach = 4 * max(weights_at, *(max(axis.length, axis.size) for axis, *_ in windows))
     starts = weights = totals = None
@@ -108,25 +117,30 @@ def _taps_in_row(axes: dict[int, Axis], row: int, source: Buffer) -> tuple[dict[
     for place, axis in axes.items():
         if place != row:
             count, ratio = axis.taps(), axis.read / axis.written
-            if place == len(source.shape) - 1 and ratio >= 1.5:
-                run = max(1, min(source.vector, 1 << round(math.log2(ratio))))
-            halves = count == axis.step == 2 and not axis.filter.align_corners  # its windows are aligned as they are
-            count += 0 if halves and not axis.filter.transposed else run - 1
+            if place == len(source.shape) - 1 and ratio >= 3.5 and count >= 12:
+                run = max(1, min(source.vector, 8 if ratio >= 7 else 4))
+            count += run - 1  # an aligned window starts up to a run early
             rounded = next((n for n in _UNROLLED_TAPS if n >= count and n % run == 0), count)
             taps[place] = min(axis.read, rounded)
     return taps, run
 
 
-def _default(widest: int, is_flat: bool, taps: int, rows: Axis | None, shrinks: bool) -> triton.Config:
-    if rows is not None and rows.taps(2) >= 2 * rows.taps() + 2:  # most source rows are skipped
-        return config(VECTOR=1 if is_flat else 8, ROWS=1, UNROLL=2, STRIP=4)
+def _default(target: Buffer, is_flat: bool, taps: int, rows: Axis | None, shrinks: bool) -> triton.Config:
+    """More rows per lane share more loads and cost more multiplications, so the ratio along the rows decides."""
+    ratio = max(rows.read / rows.written, rows.written / rows.read) if rows else 1
+    if rows and rows.taps(2) >= 2 * rows.taps():  # neighbouring rows share nothing
+        return config(VECTOR=1 if is_flat else 8, ROWS=1, UNROLL=2, STRIP=4 if is_flat else 1)
+    if not is_flat and shrinks:
+        count, unroll = (1, 8) if taps == 1 and ratio >= 8 else (8 if ratio >= 3 and taps <= 8 else 2, 2)
+        return config(VECTOR=8, ROWS=count, UNROLL=unroll, STRIP=1)
     if not is_flat:
-        return config(
-            VECTOR=8, ROWS=8 if shrinks and 1 < taps <= 8 else 4, UNROLL=2 if taps > 1 else 4, STRIP=1 if shrinks else 4
-        )
+        return config(VECTOR=8, ROWS=4, UNROLL=2, STRIP=4)
+    if shrinks and rows and taps >= 16:
+        return config(VECTOR=1, ROWS=8, UNROLL=4, STRIP=1)
     if shrinks:
-        return config(VECTOR=1, ROWS=4 if rows else 8, UNROLL=4 if taps <= 12 and rows else 2, STRIP=4)
-    return config(VECTOR=4 if taps <= 3 else 2 if taps <= 12 else 1, ROWS=8, UNROLL=2, STRIP=4)
+        return config(VECTOR=1, ROWS=4, UNROLL=2, STRIP=4)
+    vector = min(8 // target.dtype.itemsize, 4 if taps <= 6 else 2 if taps <= 12 else 1)
+    return config(VECTOR=vector, ROWS=8 if ratio >= 3 else 4, UNROLL=2, STRIP=4)
 
 
 def _add_rows(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer, saturates: bool) -> None:
@@ -148,7 +162,7 @@ def _add_rows(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer,
     growth = math.log2(target.numel / source.numel) / len(axes)
     name = f"{'flat' if is_flat else 'vectors'}={widest} taps={per_row}/{run} {type_tag(source, target)}"
     name += f" rows={min(rows.taps(), 32)} growth={max(-4, min(round(growth), 3))}" if rows else ""
-    choice = plan.choose("resize", name, CONFIGS, _default(widest, is_flat, per_row, rows, shrinks), fits)
+    choice = plan.choose("resize", name, CONFIGS, _default(target, is_flat, per_row, rows, shrinks), fits)
     vector, group, unroll = min(widest, choice.kwargs["VECTOR"]), choice.kwargs["ROWS"], choice.kwargs["UNROLL"]
     block = 32 * choice.num_warps * (vector if is_flat else 1)
 
@@ -190,25 +204,38 @@ def _add_long(plan: Plan, place: int, axis: Axis, source: Buffer, target: Buffer
     plan.launch(long_resize_kernel, ceil_div(target.numel, spec.block), 4, (source, target, *tables), arguments, spec)
 
 
+def _memory_order(buffer: Buffer) -> list[int]:
+    """The batch stays outermost, so a resized axis is never the first."""
+    return [
+        0,
+        *sorted(range(1, len(buffer.shape)), key=lambda place: (buffer.shape[place] > 1, -buffer.strides[place])),
+    ]
+
+
 def add_resize(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer) -> None:
     """`axes` holds those that change, by their places in the tensors' shapes."""
     saturates = plan.inputs[0].dtype == torch.uint8
     if not axes:
-        order = sorted(range(len(target.shape)), key=lambda place: -target.strides[place])
+        order = _memory_order(target)
         add_copy(plan, source.permute(order), target.permute(order), converts=source.dtype != target.dtype)
         return
-    # Lanes follow the larger tensor through memory. The batch stays outermost, so a resized axis is never first.
+    if all(axis.halves for axis in axes.values()) and source.dtype == target.dtype != torch.uint8:
+        order, transposed = _memory_order(target), next(iter(axes.values())).filter.transposed
+        pairs = [Rule("window", 2, 2) if place in axes else SAME for place in order]
+        add_windows(
+            plan, Task(pairs, source.permute(order), target.permute(order), SUM, transposed, scale=0.5 ** len(axes))
+        )
+        return
+    # Lanes follow the larger tensor through memory.
     larger = source if source.numel > target.numel and 0 not in source.strides else target
-    order = [
-        0,
-        *sorted(range(1, len(target.shape)), key=lambda place: (larger.shape[place] > 1, -larger.strides[place])),
-    ]
+    order = _memory_order(larger)
     rules = [Rule("resize", place) if place in axes else SAME for place in order]
     rules, (read, written) = merged(rules, [source.permute(order), target.permute(order)])
     changed = {place: axes[rule.kernel] for place, rule in enumerate(rules) if rule != SAME}
     taps, _ = _taps_in_row(changed, _row_axis(changed, written), read)
     in_torchs_order = not saturates or list(changed.values()) == list(axes.values())
-    if math.prod(taps.values()) <= MOST_TAPS and in_torchs_order:
+    most = MOST_TAPS if len(rules) - 1 in changed else MOST_VECTOR_TAPS
+    if math.prod(taps.values()) <= most and in_torchs_order:
         _add_rows(plan, changed, read, written, saturates)
     elif len(axes) == 1:
         _add_long(plan, *next(iter(changed.items())), read, written, saturates)

@@ -10,7 +10,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tritonops.engines.arithmetic import INTERPRETED
 from tritonops.engines.hopper import await_inputs
+
+_LOAD_FOUR = tl.constexpr("ld.global.v4.f32 {$0, $1, $2, $3}, [$4];")
 
 
 @dataclass(frozen=True)
@@ -156,6 +159,32 @@ def tap_weight(
     else:
         weight = tl.load(weights + _weight_offset(result, tap, axis, FILTER))
     return weight
+
+
+@triton.jit
+def group_weights(
+    group: tl.tensor,
+    start: tl.tensor,
+    tap: tl.tensor,
+    axis: tl.tuple,
+    weights: tl.tensor,
+    totals: tl.tensor,
+    COUNT: tl.constexpr,
+    FILTER: tl.constexpr,
+) -> tl.tuple:
+    """One tap's weight in each of a group's results, as scalars. Triton would load those one by one."""
+    found = ()
+    if not INTERPRETED and weights is not None and COUNT % 4 == 0 and axis.step.dtype == tl.float32:
+        for i in tl.static_range(0, COUNT, 4):
+            first = weights + _weight_offset(group * COUNT + i, tap, axis, FILTER)
+            a, b, c, d = tl.inline_asm_elementwise(
+                _LOAD_FOUR, "=f,=f,=f,=f,l", [first], (tl.float32, tl.float32, tl.float32, tl.float32), False, 1
+            )
+            found += (a, b, c, d)
+    else:
+        for i in tl.static_range(COUNT):
+            found += (tap_weight(group * COUNT + i, start, tap, axis, weights, totals, FILTER),)
+    return found
 
 
 @triton.jit

@@ -84,7 +84,7 @@ class _Launches:
         itemsize = compute_dtype(self.value.dtype).itemsize if scatters else self.value.dtype.itemsize
         widest = math.gcd(channels, VECTOR_BYTES // itemsize)
         name = f"{plan.name.partition('::')[2]} {type_tag(self.value)} vector={widest} run={math.gcd(points, 4)}"
-        choice = plan.choose("deformable", name, CONFIGS, config(8, BYTES=16, RUN=2))
+        choice = plan.choose("deformable", name, CONFIGS, config(8, BYTES=16, RUN=4))
         vector, run = max(1, min(widest, choice.kwargs["BYTES"] // itemsize)), math.gcd(points, choice.kwargs["RUN"])
         parts, self.warps = triton.next_power_of_2(channels // vector), choice.num_warps
         interpolant = interpolant_of("bilinear", "zeros", (0, 0), in_pixels=True)
@@ -123,7 +123,7 @@ class Deformable(Op):
         if wants_higher_order():
             return torch.func.vjp(lambda *inputs: _from_samples(ctx.attrs, *inputs), *saved)[1](grads[0])
         wants = ctx.needs_input_grad[-3:]
-        attrs = Levels(*ctx.attrs[:3], *wants, torch.are_deterministic_algorithms_enabled())
+        attrs = Levels._make((*ctx.attrs[:3], *wants, torch.are_deterministic_algorithms_enabled()))
         return [
             grad if wanted else None
             for grad, wanted in zip(deformable_backward(attrs, grads[0], *saved), wants, strict=True)

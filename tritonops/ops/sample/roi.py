@@ -68,7 +68,7 @@ def _add_roi_align(plan: Plan, attrs: Boxes) -> None:
     needed = min(triton.next_power_of_2(ceil_div(channels, 8 * vector)), 8)
     name = f"{'backward' if back else 'forward'} {type_tag(source)} vector={vector} tiles={needed}"
     name += " channels-last" * attrs.channels_last
-    default = config(PARTS=8, TILES=min(needed, 8 if back else 2))
+    default = config(PARTS=8, TILES=min(needed, 8 if back else 4))
     choice = plan.choose(
         "roi_align", name, CONFIGS, default, lambda c: c.kwargs["PARTS"] * c.kwargs["TILES"] <= 8 * needed
     )

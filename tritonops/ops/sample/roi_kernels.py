@@ -153,13 +153,13 @@ def _pixels_under(axis: tl.tuple, bins: tl.tensor, size: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _bins_near(pixel: tl.tensor, axis: tl.tuple, bins: tl.tensor, size: tl.tensor) -> tl.tuple:
+def _bins_near(pixel: tl.tensor, axis: tl.tuple, bins: tl.tensor) -> tl.tuple:
     """The bins [first, end) whose samples can reach `pixel`."""
-    start, length, _ = axis
-    place = pixel.to(start.dtype) - start
+    start, length, grid = axis
+    place, reach = pixel.to(start.dtype) - start, 1.001 - 0.5 * length / tl.maximum(grid, 1.0)
     # Bins of no length, or that run backward, are rare: then all are tried.
-    first = tl.where(length > 0, clamp(tl.floor((place - 1) / length), 0.0, _FAR), 0).to(bins.dtype)
-    end = tl.where(length > 0, clamp(tl.floor((place + 1) / length) + 1, 0.0, _FAR), _FAR).to(bins.dtype)
+    first = tl.where(length > 0, clamp(tl.floor((place - reach) / length), 0.0, _FAR), 0).to(bins.dtype)
+    end = tl.where(length > 0, clamp(tl.floor((place + reach) / length) + 1, 0.0, _FAR), _FAR).to(bins.dtype)
     return first, tl.minimum(end, bins)
 
 
@@ -201,8 +201,8 @@ def roi_align_backward_kernel(
     while done < count:
         lane = done + tl.arange(0, SPEC.block)[:, None]
         y, x = top + lane // columns, left + lane % columns
-        first_row, end_row = _bins_near(y, axes[0], bins[0], height)
-        first_column, end_column = _bins_near(x, axes[1], bins[1], width)
+        first_row, end_row = _bins_near(y, axes[0], bins[0])
+        first_column, end_column = _bins_near(x, axes[1], bins[1])
         most_rows, most_columns = (
             tl.max(tl.max(end_row - first_row, 1), 0),
             tl.max(tl.max(end_column - first_column, 1), 0),
