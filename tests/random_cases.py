@@ -14,7 +14,18 @@ import torch.nn.functional as F
 
 import tritonops
 from tests import reference
-from tests.harness import DEVICE, FLOATS, ON_GPU, assert_same_bits, compare, exact, laid_out, randn
+from tests.harness import (
+    DEVICE,
+    FLOATS,
+    ON_GPU,
+    assert_near,
+    assert_same_bits,
+    compare,
+    exact,
+    laid_out,
+    launched,
+    randn,
+)
 
 LAYOUTS = ("planar", "planar", "channels_last", "channels_last", "transposed", "sliced", "strided", "unaligned")
 SPECIALS = (math.nan, math.inf, -math.inf, -math.inf, 0.0, -0.0)
@@ -263,6 +274,32 @@ def roi_align(draw):
         )
 
 
+def compare_loss(x, target, weight=None, **options):
+    x, wide = x.detach().requires_grad_(), exact(x).requires_grad_()
+    launched.clear()
+    result = tritonops.interpolate_cross_entropy(x, target, weight, **options)
+    expected = reference.resized_cross_entropy(wide, target.cpu(), None if weight is None else exact(weight), **options)
+    assert result.dtype == torch.promote_types(x.dtype, torch.float32)
+    assert_near(result, expected)
+    grad = laid_out(torch.randn_like(result), "transposed")
+    assert_near(torch.autograd.grad(result, x, grad)[0], torch.autograd.grad(expected, wide, exact(grad))[0])
+    assert {"loss_kernel", "loss_gradient_kernel"} <= set(launched)
+
+
+def loss(draw):
+    rank, classes = draw.choice((2, 2, 3)), draw.choice((2, 3, 5, 11))
+    size = [draw.varying.randint(1, (6 if ON_GPU else 4) + 2 - rank) for _ in range(rank)]
+    x = randn(draw.varying.randint(1, 2), classes, *size, dtype=draw.dtype, layout=draw.layout)
+    ratios = (0.6, 1, 1.5, 2, 3.3, 4, 9) if ON_GPU else (0.6, 1, 1.5, 2, 3.3)[: 7 - rank]
+    resized = [math.ceil(length * draw.choice(ratios)) for length in size]
+    target = torch.randint(classes, (len(x), *resized), dtype=draw.choice((torch.int64, torch.uint8)), device=DEVICE)
+    options = {"ignore_index": draw.choice((255, 1)), "reduction": draw.choice(("mean", "sum", "none"))}
+    options |= {"label_smoothing": draw.choice((0, 0, 0.2)), "align_corners": draw.random() < 0.5}
+    target[torch.rand(target.shape) < 0.2] = options["ignore_index"]
+    weight = laid_out(randn(classes, dtype=draw.dtype).abs(), draw.layout) if draw.random() < 0.5 else None
+    compare_loss(x, laid_out(target, draw.layout), weight, **options)
+
+
 def lrn(draw):
     arguments = {"size": draw.choice((1, 2, 3, 4, 5, 5, 5, 9, 17, 70)), "alpha": draw.choice((1e-4, 0.1, 2.0))}
     arguments |= {"beta": draw.choice((0.75, 0.75, 0.5, 1.0, 0.0, -0.3)), "k": draw.choice((1.0, 2.0, 0.5))}
@@ -303,6 +340,7 @@ FAMILIES = (
     sample,
     deformable,
     roi_align,
+    loss,
     lrn,
     pad,
     pad_transform,

@@ -144,3 +144,11 @@ def roi_align(x, boxes, size, scale, ratio, aligned):
         matrix(y1, y2, size[0], x.shape[2]) @ x[int(image)] @ matrix(x1, x2, size[1], x.shape[3]).T
         for image, x1, y1, x2, y2 in boxes.tolist()
     ])  # fmt: skip
+
+
+def resized_cross_entropy(
+    x, target, weight=None, ignore_index=-100, reduction="mean", label_smoothing=0.0, align_corners=False
+):
+    mode = "bilinear" if x.dim() == 4 else "trilinear"
+    resized = F.interpolate(x, target.shape[1:], mode=mode, align_corners=align_corners)
+    return F.cross_entropy(resized, target.long(), weight, None, ignore_index, None, reduction, label_smoothing)

@@ -16,9 +16,8 @@ RELEASED = ROOT / "tests/released"
 
 def assert_stored_results(model, stored):
     *_, inputs, outputs = stored.values()
-    torch.backends.cudnn.allow_tf32 = False
-    results = model(*(tensor.to(DEVICE) for tensor in tensors_in(inputs)))
-    torch.backends.cudnn.allow_tf32 = True
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        results = model(*(tensor.to(DEVICE) for tensor in tensors_in(inputs)))
     torch.testing.assert_close([result.cpu() for result in tensors_in(results)], tensors_in(outputs))
     assert launched
 

@@ -33,6 +33,7 @@ _CASES: list[tuple[str, int, dict[str, Any]]] = [
     ("interpolate", 2, {"size": [14, 7]}),
     ("interpolate", 2, {"size": [20, 17], "mode": "bilinear"}),
     ("interpolate", 2, {"size": [4, 5], "mode": "bicubic", "antialias": True}),
+    ("interpolate_cross_entropy", 2, {"label_smoothing": 0.1}),
     ("grid_sample", 2, {"align_corners": True}),
     ("spatial_transformer", 2, {}),
     ("warp", 2, {"padding_mode": "border"}),
@@ -66,6 +67,7 @@ def check() -> bool:
     jobs = [("affine_grid", "fp32", grids[0], grids[1], [theta])]
     for name, rank, arguments in _CASES:
         workload = {"op": name, "shape": [2, 8, *_SIZES[rank]], "args": arguments, "grid": _GRID, "boxes": 3}
+        workload["labels"] = [14, 17]
         for variant in ("fp32-nchw", "bf16-nhwc") if rank == 2 else ("fp32-nchw",):
             row = Row("check", workload, variant, "train")
             jobs.append(

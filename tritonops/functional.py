@@ -10,6 +10,7 @@ from torch import Tensor
 from tritonops.ops.lrn.lrn_ops import check_local_response_norm
 from tritonops.ops.pad.pad_checks import check_pad, check_pad_transform
 from tritonops.ops.pool.pool_checks import TORCH_POOLS, check_pool
+from tritonops.ops.resize.loss_ops import check_interpolate_cross_entropy
 from tritonops.ops.resize.resize_checks import check_downscale, check_interpolate, check_upscale
 from tritonops.ops.sample.deformable import check_deformable_attention
 from tritonops.ops.sample.roi import check_roi_align, numbered_boxes
@@ -30,6 +31,7 @@ __all__ = [
     "avg_pool1d", "avg_pool2d", "avg_pool3d", "downscale", "grid_sample", "interpolate",
     "local_response_norm", "lp_pool1d", "lp_pool2d", "lp_pool3d", "max_pool1d", "max_pool2d", "max_pool3d",
     "pad", "pad_transform", "pool", "spatial_transformer", "upscale", "warp", "deformable_attention", "roi_align",
+    "interpolate_cross_entropy",
 ]  # fmt: skip
 
 
@@ -284,6 +286,22 @@ def roi_align(
     """As `torchvision.ops.roi_align`. fp16 and bf16 data may also come with fp32 boxes."""
     rows = numbered_boxes(boxes) if isinstance(boxes, list | tuple) else boxes
     return dispatch(check_roi_align, (input, rows), (output_size, spatial_scale, sampling_ratio, aligned))  # type: ignore[arg-type]
+
+
+def interpolate_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    align_corners: bool = False,
+) -> Tensor:
+    """`cross_entropy` of `input` resized linearly to the size of `target`, without storing the resized logits."""
+    if weight is not None and not isinstance(weight, Tensor):
+        raise TypeError(f"weight must be a Tensor or None, got {type(weight).__name__}")
+    arguments = weight is not None, ignore_index, reduction, label_smoothing, align_corners
+    return dispatch(check_interpolate_cross_entropy, (input, target, target if weight is None else weight), arguments)
 
 
 def local_response_norm(

@@ -249,6 +249,25 @@ class RoIAlign(_Own):
         return self._call(input, rois)
 
 
+class InterpolateCrossEntropyLoss(_Own):
+    function, keywords = "interpolate_cross_entropy", ("ignore_index", "reduction", "label_smoothing", "align_corners")
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        align_corners: bool = False,
+    ) -> None:
+        super().__init__(ignore_index, reduction, label_smoothing, align_corners)
+        self.register_buffer("weight", weight)
+
+    def forward(self, input: Tensor, target: Tensor) -> Any:  # type: ignore[override]
+        return self._call(input, target, self.weight)
+
+
 class PadTransform(_Own):
     function, keywords = "pad_transform", ("before", "after", "backend")
 

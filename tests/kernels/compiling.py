@@ -59,11 +59,15 @@ def compile_all(capability, variants):
     found |= launches(
         "max_pool2d", [1, 2, 40, 50], {"kernel_size": 12, "stride": 7, "return_indices": True}, variants[0]
     )
+    found |= launches("local_response_norm", [2, 16, 24, 32], {"size": 5, "backend": "triton"}, variants[0])
     wide = {"size": [200, 3], "mode": "bicubic", "antialias": True}
     found |= launches("interpolate", [16, 8, 100, 100], wide, variants[0])
     found |= launches("interpolate", [16, 8, 64, 64], {"scale_factor": 2, "mode": "bilinear"}, variants[-1])
     found |= launches("roi_align", [2, 16, 24, 32], {"output_size": 7}, variants[0])
     found |= launches("deformable_attention", [2, 8, 2, 32], {"shapes": [[2, 3], [1, 2]]}, variants[0])
+    found |= launches(
+        "interpolate_cross_entropy", [2, 19, 24, 32], {"label_smoothing": 0.1}, variants[0], labels=[96, 128]
+    )
     for source, launch in found.items():
         kernel = source.compile(capability)
         ptx, (slots, numbers) = kernel.asm["ptx"], launch.parameters()

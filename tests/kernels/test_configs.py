@@ -8,7 +8,7 @@ from tritonops.bench import peers
 from tritonops.bench.workloads import Row, run
 from tritonops.engines import gather_plan, reduce_tiles, stencil_plan
 from tritonops.ops.lrn import lrn_plan
-from tritonops.ops.resize import filter_plan
+from tritonops.ops.resize import filter_plan, loss_plan
 from tritonops.ops.sample import deformable, roi, sample_tiles
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import buffers_of
@@ -37,6 +37,7 @@ CALLS = {
         ("interpolate", [1, 2, 5, 4], {"size": [19, 8], "mode": "bilinear"}, "bf16-nchw"),
         ("interpolate", [1, 8, 5, 3], {"size": [9, 5], "mode": "bilinear"}, "bf16-nhwc"),
     ]),
+    "loss": (loss_plan, [("interpolate_cross_entropy", [1, 8, 2, 2], {}, "fp32-nchw")]),
     "deformable": (deformable, [("deformable_attention", [1, 8, 2, 8], {"shapes": [[2, 3], [1, 2]]}, "fp32-nchw")]),
     "roi_align": (roi, [("roi_align", [1, n, 9, 8], {"output_size": 2}, "fp32-nchw") for n in (3, 9, 17, 33)]),
     "gather": (gather_plan, [("pad", [2, 3, 9, 10], {"pad": [1, 2, 1, 0], "mode": "reflect"}, "fp32-nchw")]),
@@ -51,7 +52,7 @@ CALLS = {
 def suited(kernel, config):
     """(a row that the config suits, the table that picks it)."""
     for name, shape, arguments, variant in CALLS[kernel][1]:
-        row = Row("", {"op": name, "shape": shape, "args": arguments, "boxes": 2}, variant, "train")
+        row = Row("", {"op": name, "shape": shape, "args": arguments, "boxes": 2, "labels": [13, 3]}, variant, "train")
         plans = [call.op.plan(call.attrs, buffers_of(call.tensors), {}) for call in record_row(row, DEVICE, dry=True)]
         keys = [c.key for plan in plans for c in plan.choices if c.key[0] == kernel and c.fits(config)]
         if keys:

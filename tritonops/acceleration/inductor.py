@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.fx import map_arg
 
 from tritonops.acceleration import scope
+from tritonops.acceleration.fused_loss import fuse_losses
 from tritonops.acceleration.substitutes import NAMES, call_ours
 from tritonops.ops.arguments import ArgumentError
 from tritonops.ops.pool.pool_plan import Windows
@@ -27,6 +28,7 @@ from tritonops.runtime.call import Call
 from tritonops.runtime.op import needs_node
 
 SMALL = 1 << 23  # elements; below this the call's host time outweighs the kernel's gain
+_INSERTED = f"{__name__}.routed", "tritonops.acceleration.fused_loss.fused_loss"  # what our pass puts in a graph
 FORWARD_FUSES = "its forward fuses"  # and its backward is ours
 
 
@@ -104,7 +106,10 @@ def _version() -> str:
 
 
 def _route_calls(graph: torch.fx.Graph) -> None:
-    for node in graph.nodes if scope.routes_compiled_graph() else ():
+    if not scope.routes_compiled_graph():
+        return
+    fuse_losses(graph)
+    for node in graph.nodes:
         if node.op == "call_function" and node.target in NAMES and "example_value" in node.meta:
             result = compat.tensors_in(node.meta["example_value"])[0]
             if not hasattr(result, "__tensor_flatten__"):  # such a subclass has its own kernels
@@ -153,6 +158,6 @@ def install() -> None:
     may_have_compiled = "torch._dynamo" in sys.modules
     for slot, ours in (("pre_grad_custom_pass", _route_calls), ("post_grad_custom_pre_pass", _skip_widening)):
         if not isinstance(earlier := compat.inductor_pass(slot), ChainedPass):
-            compat.set_inductor_pass(slot, ChainedPass(ours, earlier), {f"{__name__}.routed": _version()})
+            compat.set_inductor_pass(slot, ChainedPass(ours, earlier), dict.fromkeys(_INSERTED, _version()))
             if may_have_compiled and ours is _route_calls:  # such code has no guard on our state
                 torch.compiler.reset()

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from tritonops.bench import peers
 from tritonops.bench.timing import Timer, copy_rate, stamp
-from tritonops.bench.workloads import FUSED, SAMPLERS, Row, copies_for, run, run_exactly
+from tritonops.bench.workloads import FUSED, LOSS, SAMPLERS, Row, copies_for, run, run_exactly
 from tritonops.functional import pad_transform
 from tritonops.runtime import compat
 from tritonops.runtime.cache import forget_tuning
@@ -90,13 +90,15 @@ def _prepare(number: int, row: Row, providers: Sequence[str]) -> None:
     # One sample is enough or, where boxes mix the samples, a few channels.
     part = (slice(None), slice(-2, None)) if row.op == "roi_align" else (slice(-1, None),)
     some = [tensor if tensor.dim() == 2 else tensor[part] for tensor in inputs]
-    expected = run_exactly(reference, some, None if grad is None else grad[part])
+    reduces = row.op == LOSS and row.arguments.get("reduction") != "none"  # so our function runs on that sample alone
+    expected = run_exactly(reference, some, grad if grad is None or reduces else grad[part])
     for provider in providers:
         if (function := PROVIDERS[provider](row)) is not None:
             with _settings(provider):
                 results = run(function, inputs, grad)
             if provider not in PEERS:  # torch's own is not always right
-                _check(provider, row, [result[part] for result in results], expected)
+                results = run(function, some, grad) if reduces else tuple(result[part] for result in results)
+                _check(provider, row, results, expected)
             _ready[number, provider] = function
     inputs = grad = results = None  # type: ignore[assignment]
     torch.cuda.empty_cache()

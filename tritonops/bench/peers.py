@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tritonops.bench.workloads import Row
+from tritonops.bench.workloads import LOSS, Row
 from tritonops.cudnn_bridge.build import load
 from tritonops.cudnn_bridge.calls import DATA_TYPES, LrnCall, PadCall, int_array
 from tritonops.cudnn_bridge.support import lrn_refusal, pad_refusal
@@ -46,6 +46,8 @@ def plain(row: Row) -> Callable[..., Any]:
         return lambda value, where, weights: op.in_plain_torch(attrs, (value, where.flatten(3, 4), weights.flatten(3)))[
             0
         ]
+    if row.op == LOSS:
+        return lambda logits, labels: op.plain(attrs, logits, labels, labels)[0]
     return lambda *inputs: op.in_plain_torch(attrs, inputs)[0]
 
 

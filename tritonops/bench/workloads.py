@@ -15,7 +15,8 @@ from tritonops import functional
 from tritonops.ops.resize.resize_checks import FILTERED
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
-FUSED = ("deformable_attention", "roi_align")
+LOSS = "interpolate_cross_entropy"
+FUSED = ("deformable_attention", "roi_align", LOSS)
 SAMPLERS = ("grid_sample", "spatial_transformer", "warp")
 _VARIANT = re.compile(f"({'|'.join(DTYPES)})-(nchw|nhwc)(-sliced)?")
 _FIELDS = {
@@ -32,6 +33,7 @@ _FIELDS = {
     "points",
     "queries",
     "boxes",
+    "labels",
 }
 
 
@@ -90,11 +92,11 @@ class Row(NamedTuple):
         elif self.op == "deformable_attention":
             inputs += [tensor.to(torch.promote_types(x.dtype, torch.float32)) for tensor in _points(self, device)]
         inputs = [tensor.detach().requires_grad_(self.mode == "train") for tensor in inputs]
-        return (
-            [*inputs, _boxes(self, device).to(torch.promote_types(x.dtype, torch.float32))]
-            if self.op == "roi_align"
-            else inputs
-        )
+        if self.op == "roi_align":
+            inputs.append(_boxes(self, device).to(torch.promote_types(x.dtype, torch.float32)))
+        elif self.op == LOSS:
+            inputs.append(torch.randint(channels, (batch, *self.workload.get("labels", size)), device=device))
+        return inputs
 
     def gradient(self, inputs: Sequence[Tensor]) -> Tensor | None:
         return torch.randn_like(first(self.ours()(*inputs))) if self.mode == "train" else None
@@ -113,10 +115,14 @@ class Row(NamedTuple):
             read = min(x.nbytes, y.nbytes * (4 if "cubic" in self.arguments["mode"] else 2) ** (x.dim() - 2))
         total = read + y.nbytes + extra
         if self.mode == "train":
-            total += (min(x.nbytes, y.nbytes) if "pad" in self.op else y.nbytes) + x.nbytes + 2 * extra
+            total += (
+                (min(x.nbytes, y.nbytes) if "pad" in self.op else y.nbytes)
+                + x.nbytes
+                + (1 if self.op == LOSS else 2) * extra
+            )
             kind = self.arguments.get("kind", self.op)
             total += 2 * y.numel() * ("max" in kind) + (x.nbytes + y.nbytes) * kind.startswith("lp")
-            total += read * (self.op in (*SAMPLERS, "local_response_norm", "deformable_attention"))
+            total += read * (self.op in (*SAMPLERS, "local_response_norm", "deformable_attention", LOSS))
         return int(total)
 
 
@@ -240,7 +246,8 @@ def run(function: Callable[..., Any], inputs: Sequence[Tensor], grad: Tensor | N
 
 def run_exactly(function: Callable[..., Any], inputs: Sequence[Tensor], grad: Tensor | None) -> tuple[Tensor, ...]:
     """`run` in float64 on the CPU."""
-    doubles = [tensor.detach().cpu().double().contiguous().requires_grad_(tensor.requires_grad) for tensor in inputs]
+    doubles = [t.detach().to("cpu", torch.float64 if t.is_floating_point() else t.dtype).contiguous() for t in inputs]
+    doubles = [double.requires_grad_(tensor.requires_grad) for double, tensor in zip(doubles, inputs, strict=True)]
     return run(function, doubles, None if grad is None else grad.cpu().double().contiguous())
 
 

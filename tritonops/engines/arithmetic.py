@@ -65,6 +65,11 @@ def log2(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exp2(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x) if INTERPRETED or x.dtype == tl.float64 else _special("ex2.approx.ftz.f32 $0, $1;", x)
+
+
+@triton.jit
 def power_and_reciprocal(x: tl.tensor, p: tl.tensor, NORMAL: tl.constexpr) -> tl.tuple:
     """(x ** p, 1 / x). If x is known to be a positive NORMAL number, most of the work goes."""
     if NORMAL and not INTERPRETED and x.dtype == tl.float32:
