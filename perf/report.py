@@ -6,7 +6,18 @@ from pathlib import Path
 from tritonops.cli import main
 
 HERE = Path(__file__).parent
-SUITES = ("workloads", "resize", "detection", "loss", "resize_untuned", "untuned", "hard", "half_sampling", "scaling")
+SUITES = (
+    "workloads",
+    "resize",
+    "detection",
+    "loss",
+    "loss_untuned",
+    "resize_untuned",
+    "untuned",
+    "hard",
+    "half_sampling",
+    "scaling",
+)
 AGAINST = "eager,compile,cudnn,untuned,deterministic,backend_triton,backend_cudnn"
 
 if __name__ == "__main__":

@@ -85,6 +85,8 @@ def test_shell(command, small_clone):
         "PYTEST_ADDOPTS": f"-k '{QUICK_TESTS}'",
         "PYTEST_XDIST_AUTO_NUM_WORKERS": "0",
     }
+    if "perf/binaries" in command:  # it compiles, with or without a GPU
+        settings["TRITON_INTERPRET"] = "0"
     done = subprocess.run(
         ["sh", "-ec", command], cwd=small_clone, env=settings, capture_output=True, text=True, timeout=600
     )

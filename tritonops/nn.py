@@ -18,7 +18,7 @@ class _Calls(nn.Module):
     def forward(self, input: Tensor) -> Any:
         return self._call(input)
 
-    def _call(self, *inputs: Tensor) -> Any:
+    def _call(self, *inputs: Tensor | None) -> Any:
         return getattr(functional, self.function)(*inputs, **{name: getattr(self, name) for name in self.keywords})
 
 

@@ -368,6 +368,14 @@ def test_autocast_gives_torchs_dtypes(way):
     assert way == "enable" or results[-1].grad_fn.saved_tensors[0].dtype == torch.bfloat16
 
 
+def test_a_grid_made_under_autocast_has_torchs_dtype():
+    theta = randn(1, 2, 3)
+    with T.enable():
+        assert F.affine_grid(theta, (1, 1, 4, 4), False).dtype == torch.float32 and launched
+        with torch.autocast(theta.device.type, torch.bfloat16):
+            assert F.affine_grid(theta, (1, 1, 4, 4), False).dtype == torch.bfloat16
+
+
 @pytest.mark.gpu
 def test_eight_threads_while_routing_is_on():
     model, inputs = make_twins()[0].eval(), [images(2 + i).requires_grad_() for i in range(8)]

@@ -162,8 +162,20 @@ def test_compiled_code_gets_the_fused_loss(step, fuses):
 
 
 @pytest.mark.gpu
+def test_logits_past_2_to_the_31_elements():
+    x = torch.zeros(33, 64, 1024, 1024, dtype=torch.bfloat16, device=DEVICE)
+    x[-1].normal_()
+    y, last = labels(33, 1500, 1024, classes=64), x[-1:].float().requires_grad_()
+    losses = T.interpolate_cross_entropy(x.requires_grad_(), y, reduction="none")
+    expected = reference.resized_cross_entropy(last, y[-1:], reduction="none")
+    torch.testing.assert_close(losses[-1:], expected, rtol=1e-3, atol=1e-3)  # fp32 positions on both sides
+    gradients = torch.autograd.grad(losses.sum(), x)[0][-1:].float(), torch.autograd.grad(expected.sum(), last)[0]
+    torch.testing.assert_close(*gradients, rtol=8e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["planar", "channels_last"])
-def test_a_large_call_repeats_its_bits_within_twelve_bytes_a_label(layout, monkeypatch):
+def test_a_large_call_repeats_its_bits_within_twelve_bytes_a_label(layout):
     x, y = randn(4, 150, 64, 64, layout=layout).requires_grad_(), labels(4, 256, 256, classes=150)
     held, results = torch.cuda.memory_allocated(), []
     torch.cuda.reset_peak_memory_stats()

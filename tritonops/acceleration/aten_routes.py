@@ -31,6 +31,7 @@ class Route(NamedTuple):
     tensors: int = 1  # leading arguments
     ends_with_indices: bool = False
     level: str = ""
+    is_composite: bool = False  # torch's kernel calls other ops, which autocast may change
     saves: bool = True  # its autograd node, or torch's, keeps tensors
     library: str = "aten"
     order: tuple[int, ...] = ()  # of the tensors as the check takes them, where it is not the op's
@@ -203,7 +204,7 @@ ROUTES = [
     *_sample_routes("grid_sampler_3d", 3),
     *_sample_routes("cudnn_grid_sampler", 2),
     *(Route("grid_sampler", _recorded_sample, 2, level=level) for level in ("Autocast", "Autograd")),
-    Route("affine_grid_generator", _affine_grid),
+    Route("affine_grid_generator", _affine_grid, is_composite=True),
     *(Route("roi_align", _roi_align, 2, level=level, library="torchvision") for level in ("Autocast", "Autograd", "")),
     Route("_roi_align_backward", _roi_align_backward, 2, library="torchvision"),
 ]

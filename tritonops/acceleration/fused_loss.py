@@ -25,7 +25,7 @@ def _is_linear_by_sizes(call: Call, logits: Tensor) -> bool:
 
 
 def fused_loss(dtype: torch.dtype, resize: tuple[Any, Any], /, *args: Any, **kwargs: Any) -> Tensor:
-    """In place of `F.cross_entropy`. `resize` holds the arguments of the resize, which is dropped once nothing reads it."""
+    """In place of `F.cross_entropy`. `resize` holds the arguments of the resize, which goes if nothing reads it."""
     options, logits = dict(_CROSS_ENTROPY.bind(*args, **kwargs).arguments), resize[0][0]
     del options["input"]
     is_modern = [options.pop(name, None) for name in ("size_average", "reduce")] == [None, None]

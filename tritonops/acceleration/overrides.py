@@ -84,7 +84,8 @@ def _prepare(number: int, settings: tuple[Any, ...], tensors: tuple[Tensor, ...]
         return _left_to_torch
     try:
         # A device's kernel takes the dtypes that it is given, also where autocast has no rule for its op.
-        with torch.autocast(tensors[0].device.type, enabled=False) if not route.level else contextlib.nullcontext():
+        sees_autocast = route.level or route.is_composite
+        with contextlib.nullcontext() if sees_autocast else torch.autocast(tensors[0].device.type, enabled=False):
             call = served(route, arguments, tensors)
     except ValueError:
         return _left_to_torch

@@ -76,7 +76,8 @@ def _start_worker() -> None:
 def _check(label: str, row: Row, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     # A coordinate's rounding can carry it across a pixel's edge, where its gradient jumps, as does a nearest sample.
     jumps = row.op in SAMPLERS and row.arguments.get("mode") == "nearest"
-    tolerances = [5e-2 if jumps else 1e-2 if results[0].element_size() == 2 else 1e-3] * 2 + [5e-2] * 2
+    tolerances = [5e-2 if jumps else 1e-2 if result.element_size() == 2 else 1e-3 for result in results[:2]]
+    tolerances += [5e-2] * 2
     for result, wanted, tolerance in zip(results, expected, tolerances, strict=False):
         error = (result.cpu().double() - wanted).norm() / wanted.norm().clamp(min=1e-30)
         if not error <= tolerance:

@@ -1,8 +1,8 @@
 """Cross entropy of linearly resized logits, which exist only in registers.
 
-Along an axis, cell c holds the labels between pixels c and c + 1, for c from -1 to the last pixel. A lane loads a cell's
-corners once for many labels. Both directions blend them by the same operations, so a probability never passes 1.
-Logits are in bits: the exponential is then one instruction.
+Along an axis, cell c holds the labels between pixels c and c + 1, for c from -1 to the last pixel. A lane loads a
+cell's corners once for many labels. Both directions blend them by the same operations, so a probability never passes
+1. Logits are in bits: the exponential is then one instruction.
 """
 
 from dataclasses import dataclass
@@ -226,7 +226,7 @@ def loss_total_kernel(
     has_next: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
-    """The reduction that SPEC names, and the gradient's factors: what the sum is divided by, and the mean class weight."""
+    """The reduction that SPEC names, and the gradient's factors: the sum's divisor, and the mean class weight."""
     await_inputs(has_next)
     REAL: tl.constexpr = factors.dtype.element_ty
     divisor = _sum_of(partials + 1, count, 2) if SPEC == "mean" else tl.full([], 1, tl.float64)

@@ -47,7 +47,7 @@ def _composed(attrs: Loss, labels: Tensor, weights: Tensor) -> Callable[[Tensor]
 
 
 class ResizedCrossEntropy(Op):
-    """(the loss, each label's log-sum-exp in bits, two factors of the gradient). Without weights, any tensor stands in."""
+    """(the loss, each label's log-sum-exp in bits, the gradient's factors). `weight` is read only if `weighted`."""
 
     Attrs = Loss
     inputs = ("input", "target", "weight")

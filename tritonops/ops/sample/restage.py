@@ -70,7 +70,7 @@ def add_restage(
             return *hinted[:2], Static(1)
         if image.strides[1] != 1:
             return image.strides
-        swapped: Any = strides_for(image.permute((0, 2, 1)), 8)
+        swapped: Any = strides_for(image.permute((0, 2, 1)), 1 if pixels % 8 else 8)
         return swapped[0], Static(1), swapped[1]
 
     sizes = tuple(Multiple(size, 1 if size % 8 else 8) for size in (pixels, channels))
