@@ -23,7 +23,7 @@ def accesses(kernel):
     }
     widths = {
         f"{op}{width}"
-        for op, width in re.findall(r"\s(LDG|STG|REDG?|LDL|STL)[\w.]*?(\.U16|\.64|\.128|)(?:\.[A-Z]{2,}[\w.]*)? ", sass)
+        for op, width in re.findall(r"\s(LDG|STG|REDG|LDL|STL)[\w.]*?(\.U16|\.64|\.128|)(?:\.[A-Z]{2,}[\w.]*)? ", sass)
     }
     return {"widths": sorted(widths), "layouts": sorted(layouts), "barriers": sass.count("BAR.SYNC")}
 

@@ -93,6 +93,21 @@ def test_the_module_keeps_its_weight_as_a_buffer():
     assert_near(module(x, y), reference.resized_cross_entropy(exact(x), y.cpu(), exact(weight), 1, "sum", 0.1, True))
 
 
+@pytest.mark.parametrize("way", ["dynamic", "export", "vmap"])
+def test_tracers_and_transforms(way):
+    module, x, y = T.nn.InterpolateCrossEntropyLoss(), randn(2, 3, 2, 4).requires_grad_(), labels(2, 5, 6)
+    if way == "dynamic":
+        loss = torch.compile(module, dynamic=True, fullgraph=True, backend="aot_eager")(x, y)
+    elif way == "export":
+        loss = torch.export.export(module, (x, y)).module()(x, y)
+    else:
+        loss = torch.vmap(module)(x[:, None], y[:, None]).mean()
+    expected = reference.resized_cross_entropy(wide := exact(x).requires_grad_(), y.cpu())
+    assert_near(loss, expected)
+    assert_near(torch.autograd.grad(loss, x)[0], torch.autograd.grad(expected, wide)[0])
+    assert "loss_gradient_kernel" in launched
+
+
 def test_opcheck():
     x, y = randn(1, 3, 2, 2).requires_grad_(), labels(1, 3, 3)
     torch.library.opcheck(
