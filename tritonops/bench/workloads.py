@@ -95,7 +95,9 @@ class Row(NamedTuple):
         if self.op == "roi_align":
             inputs.append(_boxes(self, device).to(torch.promote_types(x.dtype, torch.float32)))
         elif self.op == LOSS:
-            inputs.append(torch.randint(channels, (batch, *self.workload.get("labels", size)), device=device))
+            labels = torch.randint(channels, (batch, *self.workload.get("labels", size)), device=device)
+            ignored = torch.rand(labels.shape, device=device) < 0.1
+            inputs.append(labels.masked_fill(ignored, self.arguments.get("ignore_index", -100)))
         return inputs
 
     def gradient(self, inputs: Sequence[Tensor]) -> Tensor | None:
