@@ -102,18 +102,18 @@ def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: 
     _save(figure, folder, name, f"{name}\n{table['measured_on'].iloc[0]}")
 
 
-def _plot_summary(table: pd.DataFrame, folder: Path, suite: str) -> None:
+def plot_summary(table: pd.DataFrame, folder: Path, suite: str) -> None:
     means = summary(table)
-    figure, panels = plt.subplots(1, 2, figsize=(11, 3.8))
+    figure, panels = plt.subplots(1, 2, figsize=(11, 1.8 + 0.35 * means["family"].nunique()), sharey=True)
     titles = {"over_best_peer": "the best peer, row by row", "over_eager": "torch eager"}
     for axes, (column, title) in zip(panels, titles.items(), strict=True):
         heights = means.pivot_table(column, "family", "mode", sort=False, dropna=False)
-        heights.plot.bar(ax=axes, rot=0, width=0.85, legend=False, xlabel="", ylabel="speed-up, geometric mean")
-        axes.axhline(1, color="black", linewidth=0.8)
+        heights[::-1].plot.barh(ax=axes, width=0.85, legend=False, ylabel="", xlabel="speed-up, geometric mean")
+        axes.axvline(1, color="black", linewidth=0.8)
         axes.set_title(f"over {title}", fontsize=10)
-        axes.margins(y=0.12)
+        axes.margins(x=0.12)
         for bars in axes.containers:
-            axes.bar_label(bars, fmt="%.2f", fontsize=8)
+            axes.bar_label(bars, fmt="%.2f", fontsize=8, padding=2)
     panels[1].legend(loc="upper left", bbox_to_anchor=(1, 1))
     _save(figure, folder, f"{suite} summary", f"tritonops on {table['measured_on'].iloc[0]}")
 
@@ -131,7 +131,7 @@ def plot_results(table: pd.DataFrame, folder: Path) -> None:
             _plot(rows, str(series), labels, measure == "bandwidth", folder, name)
     if "eager" in table:
         for suite, rows in table[~in_series].groupby("suite"):
-            _plot_summary(rows, folder, str(suite))
+            plot_summary(rows, folder, str(suite))
 
 
 def plot_landscape(trials: pd.DataFrame, folder: Path, measured_on: str) -> None:
