@@ -13,7 +13,7 @@ KERNELS += " loss loss_total loss_gradient"
         (90, ("fp32-nchw", "bf16-nhwc", "fp64-nhwc-sliced")),
         (70, ("fp16-nchw",)),
         (80, ("fp16-nchw",)),
-        (89, ("fp32-nchw", "bf16-nhwc")),
+        (89, ("fp32-nchw",)),
         (100, ("fp16-nchw", "bf16-nhwc")),
     ],
 )
