@@ -117,15 +117,16 @@ def _taps_in_row(axes: dict[int, Axis], row: int, source: Buffer) -> tuple[dict[
     for place, axis in axes.items():
         if place != row:
             count, ratio = axis.taps(), axis.read / axis.written
-            if place == len(source.shape) - 1 and ratio >= 3.5 and count >= 12:
-                run = max(1, min(source.vector, 8 if ratio >= 7 else 4))
+            many_taps = count >= 12 or axis.filter.antialias or len(axes) == 3
+            if place == len(source.shape) - 1 and ratio >= 1.5 and many_taps:
+                run = max(1, min(source.vector, 1 << round(math.log2(ratio))))
             count += run - 1  # an aligned window starts up to a run early
             rounded = next((n for n in _UNROLLED_TAPS if n >= count and n % run == 0), count)
             taps[place] = min(axis.read, rounded)
     return taps, run
 
 
-def _default(target: Buffer, is_flat: bool, taps: int, rows: Axis | None, shrinks: bool) -> triton.Config:
+def _default(target: Buffer, is_flat: bool, taps: int, run: int, rows: Axis | None, shrinks: bool) -> triton.Config:
     """More rows per lane share more loads and cost more multiplications, so the ratio along the rows decides."""
     ratio = max(rows.read / rows.written, rows.written / rows.read) if rows else 1
     if rows and rows.taps(2) >= 2 * rows.taps():  # neighbouring rows share nothing
@@ -135,8 +136,8 @@ def _default(target: Buffer, is_flat: bool, taps: int, rows: Axis | None, shrink
         return config(VECTOR=8, ROWS=count, UNROLL=unroll, STRIP=1)
     if not is_flat:
         return config(VECTOR=8, ROWS=4, UNROLL=2, STRIP=4)
-    if shrinks and rows and taps >= 16:
-        return config(VECTOR=1, ROWS=8, UNROLL=4, STRIP=1)
+    if shrinks and rows and taps >= 16 and (run > 1 or ratio >= 8):
+        return config(VECTOR=1, ROWS=8, UNROLL=4 if run > 1 and taps >= 20 else 2, STRIP=1)
     if shrinks:
         return config(VECTOR=1, ROWS=4, UNROLL=2, STRIP=4)
     vector = min(8 // target.dtype.itemsize, 4 if taps <= 6 else 2 if taps <= 12 else 1)
@@ -162,7 +163,7 @@ def _add_rows(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer,
     growth = math.log2(target.numel / source.numel) / len(axes)
     name = f"{'flat' if is_flat else 'vectors'}={widest} taps={per_row}/{run} {type_tag(source, target)}"
     name += f" rows={min(rows.taps(), 32)} growth={max(-4, min(round(growth), 3))}" if rows else ""
-    choice = plan.choose("resize", name, CONFIGS, _default(target, is_flat, per_row, rows, shrinks), fits)
+    choice = plan.choose("resize", name, CONFIGS, _default(target, is_flat, per_row, run, rows, shrinks), fits)
     vector, group, unroll = min(widest, choice.kwargs["VECTOR"]), choice.kwargs["ROWS"], choice.kwargs["UNROLL"]
     block = 32 * choice.num_warps * (vector if is_flat else 1)
 

@@ -9,6 +9,7 @@ from tritonops.engines.gather_plan import made_dense
 from tritonops.ops.resize.filter_plan import Axis, add_tables
 from tritonops.ops.resize.filter_taps import Filter
 from tritonops.ops.resize.loss_kernels import LossSpec, loss_gradient_kernel, loss_kernel, loss_total_kernel
+from tritonops.ops.sample.restage import add_restage, flat_image
 from tritonops.runtime.buffers import Buffer, compute_dtype, dense_strides
 from tritonops.runtime.launch import Bits
 from tritonops.runtime.plan import Plan, config
@@ -69,8 +70,10 @@ class _Launches:
 def add_loss(plan: Plan, attrs: Loss) -> None:
     call, (loss, log_sums, factors) = _Launches(plan, attrs, config(ROWS=8, CLASSES=4)), plan.outputs
     logits, spec, (batch, depth, height, width) = call.logits, call.spec, call.labels.shape
-    if attrs.channels_last and call.classes > 8 and spec.rows > 1:  # or each load would touch a line per pixel
-        logits = made_dense(plan, logits)
+    if attrs.channels_last and call.classes > 8 and spec.rows > 1 and flat_image(plan.inputs[0]):
+        planar = plan.empty(plan.inputs[0].shape, logits.dtype)  # or each load would touch a cache line per pixel
+        add_restage(plan, plan.inputs[0], planar)
+        logits = _as_volume(planar, 2, call.rank)
     groups = (height, 1) if spec.rows == 1 else (logits.shape[3] + 1, ceil_div(call.most[1], spec.rows))
     counts = batch, depth, *groups, width
     programs, reduces = ceil_div(math.prod(counts), spec.block), attrs.reduction != "none"
