@@ -1,109 +1,113 @@
-"""GPU time and peak memory of a training step: untouched, under `enable` and under `accelerate`.
+"""A training step of whole models, by the method of `tritonops.compare`: untouched, under `enable` and `accelerate`.
 
 Steps run under bf16 autocast, in channels-last. Needs the "models" extra.
 """
 
 import argparse
+import contextlib
+import functools
 import itertools
+import multiprocessing
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pandas as pd
 import torch
-import torch.nn.functional as F
+import zoo
 from tabulate import tabulate
 from tqdm import tqdm
 
 import tritonops
+from tritonops.acceleration import inductor
+from tritonops.acceleration.compare import Way, measure
+from tritonops.acceleration.rehearsal import Rehearsal
 from tritonops.bench.timing import require_gpu, stamp
 
-# name -> (batch, the image's side)
-MODELS = {
-    "segformer_b0": (16, 512),
-    "depth_anything": (16, 518),
-    "deformable_detr": (4, 896),
-    "inception_v3": (128, 299),
-    "googlenet": (128, 224),
-    "vgg16": (128, 224),
-    "resnet18": (256, 224),
-}
-STEPS = 2
+# Dynamo breaks the first two into dozens of graphs, and fuses the third's loss without being asked.
+EAGER_ONLY = ("mask2former", "mask_rcnn", "segformer_b0_fused_loss")
 
 
-def build(name: str, batch: int, side: int) -> tuple[torch.nn.Module, Callable[[Any], torch.Tensor]]:
-    """(a model with random weights, the loss of its output)."""
-    import torchvision
-    import transformers
-
-    if name == "segformer_b0":
-        labels = torch.randint(150, (batch, side, side))
-        model = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(num_labels=150))
-        return model, lambda out: F.cross_entropy(F.interpolate(out.logits, (side, side), mode="bilinear"), labels)
-    if name == "depth_anything":
-        model = transformers.DepthAnythingForDepthEstimation(transformers.DepthAnythingConfig())
-        return model, lambda out: out.predicted_depth.float().mean()
-    if name == "deformable_detr":
-        backbone = transformers.ResNetConfig(out_features=["stage2", "stage3", "stage4"])
-        model = transformers.DeformableDetrModel(transformers.DeformableDetrConfig(backbone_config=backbone))
-        return model, lambda out: out.last_hidden_state.float().mean()
-    if name in ("inception_v3", "googlenet"):
-        model = torchvision.models.get_model(name, init_weights=False)
-        return model, lambda outs: torch.stack(outs).float().mean()
-    return torchvision.models.get_model(name), lambda out: out.float().mean()
-
-
-def profile(model: torch.nn.Module, loss: Callable[[Any], torch.Tensor], images: torch.Tensor) -> tuple[float, float]:
-    """(milliseconds in kernels, peak megabytes) of one step."""
-
-    def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            value = loss(model(images))
-        value.backward()
-        model.zero_grad()
-
-    step()
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-        for _ in range(STEPS):
-            step()
-        torch.cuda.synchronize()
-    return sum(event.device_time for event in trace.events()) / STEPS / 1000, torch.cuda.max_memory_allocated() / 1e6
-
-
-def measure(name: str, execution: str) -> dict[str, Any]:
-    batch, side = MODELS[name]
+@functools.cache
+def prepared(name: str, execution: str) -> tuple[zoo.Step, torch.Tensor]:
+    torch.manual_seed(0)
+    batch, side = zoo.SIZES[name]
     with torch.device("cuda"):
-        model, loss = build(name, batch, side)
-        images = torch.randn(batch, side, side, 3).movedim(-1, 1)
+        model, images = zoo.build(name, batch, side), torch.randn(batch, side, side, 3).movedim(-1, 1)
     model.to("cuda", memory_format=torch.channels_last).train()
     if execution == "compiled":
+        with torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+            model(images)  # transformers adds hooks on a first call, which would break the graph
         model.compile()
-    plain_ms, plain_peak = profile(model, loss, images)
-    with tritonops.enable():
-        figures = {"enable": profile(model, loss, images)}
-    figures["accelerate"] = profile(tritonops.accelerate(model), loss, images)
-    tritonops.restore(model)
-    record = {"model": name, "batch": batch, "execution": execution, "torch_ms": round(plain_ms, 2)}
-    for way, (milliseconds, peak) in figures.items():
-        record |= {way: round(plain_ms / milliseconds, 3), f"{way}_peak": round(peak / plain_peak, 2)}
+    return model, images
+
+
+@contextlib.contextmanager
+def rehearsing(name: str, execution: str) -> Iterator[tuple[Rehearsal, dict[str, Way]]]:
+    model, images = prepared(name, execution)
+
+    @contextlib.contextmanager
+    def with_loss(way: Way) -> Iterator[None]:
+        with way(), mock.patch.object(model, "fuses", name.endswith("fused_loss")):
+            yield
+
+    try:
+        with Rehearsal(model, [images], {}) as rehearsal, torch.autocast("cuda", torch.bfloat16):
+            ways = {"enable": tritonops.enable, "accelerate": rehearsal.routed}
+            yield rehearsal, {label: functools.partial(with_loss, way) for label, way in ways.items()}
+    finally:
+        torch.cuda.empty_cache()
+
+
+def warm_up(name: str, execution: str) -> None:
+    """Beside the other workers. If they leave it no memory, its turn to be timed does the rest."""
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "3"
+    inductor.install()
+    if execution == "eager":
+        prepared(name, execution)
+        return
+    with rehearsing(name, execution) as (rehearsal, ways):
+        for way in (contextlib.nullcontext, *ways.values()):
+            with way(), contextlib.suppress(torch.OutOfMemoryError):
+                rehearsal.step()
+            torch.cuda.empty_cache()
+
+
+def timed(name: str, execution: str) -> dict[str, Any]:
+    with rehearsing(name, execution) as (rehearsal, ways):
+        comparisons = measure(rehearsal, ways)
+    plain = comparisons["enable"].torch
+    record = {"model": name, "batch": zoo.SIZES[name][0], "execution": execution}
+    record |= {"torch_gpu_ms": plain.gpu_ms, "torch_wall_ms": plain.wall_ms, "torch_peak_mb": plain.peak_mb}
+    for way, comparison in comparisons.items():
+        record |= {way: comparison.speedup, f"{way}_wall": plain.wall_ms / comparison.tritonops.wall_ms}
+        record[f"{way}_peak"] = comparison.tritonops.peak_mb / plain.peak_mb
+    tqdm.write(f"\n{name}, {execution}\n{comparisons['accelerate']}")
     return record
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--filter", default="eager", help='a regular expression on "model eager" and "model compiled"')
+    parser.add_argument("--filter", default="", help='a regular expression on "model eager" and "model compiled"')
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results/models.csv")
     options = parser.parse_args()
     require_gpu("The model benchmark")
-    cases = itertools.product(MODELS, ("eager", "compiled"))
+    cases = itertools.product(zoo.SIZES, ("eager", "compiled"))
+    cases = [case for case in cases if re.search(options.filter, " ".join(case))]
+    cases = [(name, execution) for name, execution in cases if execution == "eager" or name not in EAGER_ONLY]
+    # A worker keeps what it compiled. They compile together, and are timed one at a time.
+    pools = {case: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for case in cases}
+    wait([pool.submit(warm_up, *case) for case, pool in pools.items()])
     records = []
-    for case in tqdm([case for case in cases if re.search(options.filter, " ".join(case))]):
-        records.append(measure(*case))
-        pd.DataFrame(records).assign(measured_on=stamp()).to_csv(options.out, index=False)
-    print(tabulate(records, "keys", "github"))
+    for case, pool in tqdm(pools.items()):
+        with pool:
+            records.append(pool.submit(timed, *case).result())
+        pd.DataFrame(records).round(3).assign(measured_on=stamp()).to_csv(options.out, index=False)
+    print(tabulate(records, "keys", "github", floatfmt=".2f"))
 
 
 if __name__ == "__main__":

@@ -229,6 +229,9 @@ def deformable(draw):
         draw.varying.randint(1, 20),
         torch.promote_types(draw.dtype, torch.float32),
     )
+    if draw.random() < 0.4:  # an encoder, whose gradient is summed by windows
+        shapes, points, heads = [(h, w * draw.choice((1, 3))) for h, w in shapes[:2]], points[:1] * len(shapes[:2]), 2
+        queries = sum(h * w for h, w in shapes)
     value = randn(
         batch,
         sum(h * w for h, w in shapes),

@@ -102,6 +102,7 @@ def test_shell(command, small_clone):
     if "examples/train.py" in command:
         losses = re.findall(r"^(?:torch|tritonops) +\S+ +(\S+) +\S+ +(\S+)", done.stdout, re.M)
         assert len(losses) == 2 and all(float(last) < float(first) for first, last in losses)
+        assert "Largest difference in gradients" in done.stdout
 
 
 @blocks("jsonl")

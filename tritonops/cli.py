@@ -35,7 +35,7 @@ def _tune(options: argparse.Namespace) -> int:
 
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
-    trials = sweep.tune(options.workloads, (), options.budget, options.table, options.again, options.filter)
+    trials = sweep.tune(options.workloads, (), {}, options.budget, options.table, options.again, options.filter)
     chosen = [trial for trial in trials if trial.verdict == "chosen"]
     faster = sum(not trial.default for trial in chosen)
     print(f"Tuned {len(chosen)} shape classes; {faster} got a faster config. Table: {options.table or user_table()}")

@@ -387,15 +387,3 @@ def test_eight_threads_while_routing_is_on():
         ):
             assert_all_near(results[-1], wanted)
     assert len(launched) > 8 * 20 * 10
-
-
-def test_explain():
-    model = make_twins()[1]
-    state = copy.deepcopy(model.state_dict())
-    table = T.explain(nn.Sequential(model, T.nn.Upscale()), images())
-    assert [
-        row.call for row in table.rows
-    ] == "pad max_pool2d local_response_norm avg_pool2d interpolate grid_sample upscale".split()
-    assert {row.route for row in table.rows} == {"triton"} and table.rows[0].compiled.startswith("Inductor")
-    assert "(2, 3, 4, 4)" in str(table) and "even size" in str(table)
-    assert all(torch.equal(value, state[name]) for name, value in model.state_dict().items())

@@ -75,7 +75,7 @@ def _difference(theirs: Callable[..., Tensor]) -> str | None:
 def _candidates(module: nn.Module) -> dict[str, Callable[..., Tensor]]:
     """By place: "forward", a global's name, or "." and an attribute's."""
     forward = getattr(type(module), "forward", None)
-    if not inspect.isfunction(forward):
+    if not inspect.isfunction(forward) or "_unfused" in vars(type(module)):
         return {}
     if type(module).__name__ == "MultiScaleDeformableAttention":
         return {"forward": forward}
@@ -86,14 +86,18 @@ def _candidates(module: nn.Module) -> dict[str, Callable[..., Tensor]]:
     }
 
 
-def why_left(module: nn.Module) -> str | None:
-    """Why a module's deformable attention stays its own."""
-    for place, theirs in _candidates(module).items():
+def _refusal(module: nn.Module, candidates: dict[str, Callable[..., Tensor]]) -> str | None:
+    for place, theirs in candidates.items():
         if "forward" in vars(module) and not place.startswith("."):
             return "the module has a forward of its own"
         if reason := _difference(theirs):
             return reason
     return None
+
+
+def why_left(module: nn.Module) -> str | None:
+    """Why a module's deformable attention stays its own."""
+    return _refusal(module, _candidates(module))
 
 
 def _stand_in(theirs: Callable[..., Tensor]) -> Any:
@@ -133,19 +137,18 @@ def _blank(base: Any) -> nn.Module:
     return module
 
 
-def fuse(module: nn.Module) -> bool:
-    """Returns whether that changed the module."""
-    if "_unfused" in vars(type(module)) or why_left(module):
-        return False
-    candidates = _candidates(module)
+def fuse(module: nn.Module) -> None:
+    if _refusal(module, candidates := _candidates(module)):
+        return
     vars(module).update({place[1:]: _stand_in(theirs) for place, theirs in candidates.items() if place.startswith(".")})
     if in_class := tuple(item for item in candidates.items() if not item[0].startswith(".")):
         module.__class__ = _fused_class(cast(Any, type(module)), in_class)
-    return bool(candidates)
 
 
-def unfuse(module: nn.Module) -> None:
+def unfuse(module: nn.Module) -> bool:
+    """Returns whether that changed the module."""
     if base := vars(type(module)).get("_unfused"):
         module.__class__ = base
     held = {name: value for name, value in vars(module).items() if isinstance(value, functools.partial)}
-    vars(module).update({name: value.args[0] for name, value in held.items() if value.func is attend})
+    vars(module).update(theirs := {name: value.args[0] for name, value in held.items() if value.func is attend})
+    return bool(base or theirs)

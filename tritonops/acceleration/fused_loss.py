@@ -16,9 +16,9 @@ from tritonops.runtime.call import Call
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 
 
-def _is_linear_by_sizes(call: Call, logits: Tensor) -> bool:
+def is_linear_by_sizes(call: Call, logits: Tensor) -> bool:
     attrs = call.attrs
-    if call.op is not filtered_resize or call.route == "torch" or attrs.cubic or attrs.antialias:
+    if call.op is not filtered_resize or attrs.cubic or attrs.antialias:
         return False
     axes = zip(logits.shape[2:], attrs.size, attrs.factors, strict=True)
     return attrs.align_corners or all(not factor or length * factor == size for length, size, factor in axes)
@@ -31,7 +31,7 @@ def fused_loss(dtype: torch.dtype, resize: tuple[Any, Any], /, *args: Any, **kwa
     is_modern = [options.pop(name, None) for name in ("size_average", "reduce")] == [None, None]
     try:
         call = call_ours("interpolate", *resize, lambda call, _: call)
-        if is_modern and _is_linear_by_sizes(call, logits):
+        if is_modern and call.route != "torch" and is_linear_by_sizes(call, logits):
             return interpolate_cross_entropy(logits, align_corners=call.attrs.align_corners, **options).to(dtype)
     except ArgumentError:  # as for targets that are probabilities
         pass

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from tritonops.acceleration import attention, scope
 from tritonops.acceleration.overrides import registration
@@ -17,7 +18,7 @@ from tritonops.runtime import compat
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_HOOKS = "_tritonops_hooks"
+_HOOKS, _HOOK_KEY = "_tritonops_hooks", -1
 _switching = threading.RLock()
 
 
@@ -33,14 +34,19 @@ def _switch(on: bool) -> bool:
     return earlier
 
 
+def switched(on: bool) -> contextlib.AbstractContextManager[Any]:
+    """Switches now, and back on exit."""
+    undo = contextlib.ExitStack()
+    undo.callback(_switch, _switch(on))
+    return undo
+
+
 def enable() -> contextlib.AbstractContextManager[Any]:
     """From now on, torch's own calls in this process run our kernels. No model is touched.
 
     As `with tritonops.enable():` it puts back the earlier state on exit.
     """
-    undo = contextlib.ExitStack()
-    undo.callback(_switch, _switch(True))
-    return undo
+    return switched(True)
 
 
 def disable() -> None:
@@ -54,6 +60,15 @@ def _forget_interrupted_forwards() -> None:
     Composites.remove_closed()
 
 
+def _under_our_key(handle: RemovableHandle) -> RemovableHandle:
+    """Dynamo guards on a hook's key. With a new one, a model that is accelerated again would compile again."""
+    for table in (handle.hooks_dict_ref(), *(extra() for extra in handle.extra_dict_ref)):
+        if table is not None and handle.id in table:
+            table[_HOOK_KEY] = table.pop(handle.id)
+    handle.id = _HOOK_KEY
+    return handle
+
+
 class Hooks:
     """A module's two hooks. Ours stay in the dispatcher while one of these lives, be it a copy or from a pickle."""
 
@@ -62,7 +77,8 @@ class Hooks:
         before = nn.Module.register_forward_pre_hook(
             module, scope.enter_with_composites if with_composites else scope.enter
         )
-        self.__setstate__((before, nn.Module.register_forward_hook(module, scope.leave, always_call=True)))
+        after = nn.Module.register_forward_hook(module, scope.leave, always_call=True)
+        self.__setstate__((_under_our_key(before), _under_our_key(after)))
 
     def __getstate__(self) -> Any:
         return self.handles
@@ -99,7 +115,7 @@ def _names_in_class(kind: Any) -> dict[str, set[str]]:
     return names
 
 
-def _calls_composites(module: nn.Module) -> bool:
+def calls_composites(module: nn.Module) -> bool:
     held = (value.func if isinstance(value, functools.partial) else value for value in vars(module).values())
     holds = any(inspect.isroutine(value) and NAMES.get(value) in COMPOSITES for value in held)
     return holds or any(not names.isdisjoint(COMPOSITES) for names in _names_by_method(module).values())
@@ -125,14 +141,14 @@ def _check(model: object) -> None:
 
 def _hook(module: nn.Module) -> None:
     if _HOOKS not in vars(module) or not vars(module)[_HOOKS].release.alive:
-        vars(module)[_HOOKS] = Hooks(module, _calls_composites(module))
+        vars(module)[_HOOKS] = Hooks(module, calls_composites(module))
 
 
 def accelerate(model: Model) -> Model:
     """In place: torch's calls in this model's forward and backward run our kernels."""
     _check(model)
     root = compat.uncompiled(model)
-    for module in (root, *_parts(root), *filter(_calls_composites, root.modules())):
+    for module in (root, *_parts(root), *filter(calls_composites, root.modules())):
         _hook(module)
     for module in root.modules():
         attention.fuse(module)
@@ -149,6 +165,22 @@ def restore(model: Model) -> Model:
             hooks.remove()
     _forget_interrupted_forwards()
     return model
+
+
+@contextlib.contextmanager
+def set_aside(model: nn.Module) -> Iterator[None]:
+    """The model is restored for a while. Then the same parts of it are accelerated as before."""
+    hooked = [module for module in model.modules() if _HOOKS in vars(module)]
+    fused = list(filter(attention.unfuse, model.modules()))
+    try:
+        restore(model)
+        yield
+    finally:
+        restore(model)
+        for module in hooked:
+            _hook(module)
+        for module in fused:
+            attention.fuse(module)
 
 
 # Models pickled by 0.2 had a `forward` on instances, and name `_install`, `_forward` and `_replicate`.

@@ -67,10 +67,14 @@ def _torchs_layout(route: Route, call: Call, arguments: tuple[Any, ...], tensors
     return _layouts[key]
 
 
+def check_routed_data(tensors: tuple[Tensor, ...]) -> None:
+    if tensors[0].dtype not in FLOATS or any(t.device != tensors[0].device or t.numel() == 0 for t in tensors):
+        raise ValueError("only floating-point data on one device is routed, and not if it is empty")
+
+
 def served(route: Route, arguments: tuple[Any, ...], tensors: tuple[Tensor, ...]) -> Call:
     """Raises ValueError, with the reason, for a call that is torch's to run or to refuse."""
-    if tensors[0].dtype not in FLOATS or any(t.device != tensors[0].device or t.numel() == 0 for t in tensors):
-        raise ValueError("not floating-point data on one device")
+    check_routed_data(tensors)
     return route.check(*route.ordered(tensors), *arguments)
 
 

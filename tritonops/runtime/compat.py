@@ -170,6 +170,10 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, value)
+
+
 @tl.core.builtin
 def has_hopper(_semantic: Any = None) -> tl.constexpr:
     """In a kernel. `tl.target_info` asks the current GPU, where we also compile without one."""

@@ -14,10 +14,10 @@ from joblib import Parallel, delayed
 from torch import Tensor
 from tqdm import tqdm
 
-from tritonops.acceleration.explain import rehearse
+from tritonops.acceleration.rehearsal import Rehearsal
 from tritonops.bench.timing import Timer, Timing, require_gpu
 from tritonops.bench.workloads import Row, copies_for, first, read_rows
-from tritonops.runtime import compat, op, tables
+from tritonops.runtime import op, tables
 from tritonops.runtime.buffers import buffers_of
 from tritonops.runtime.cache import forget_tuning
 from tritonops.runtime.devices import capability_of, gpu_name
@@ -160,29 +160,42 @@ def record_row(row: Row, device: Any, dry: bool) -> list[Recorded]:
     return recorder.calls
 
 
-def _record_model(model: torch.nn.Module, inputs: Sequence[Any]) -> list[Recorded]:
-    with Recorder() as recorder:
-        results = rehearse(model, tuple(inputs), {})
-        outputs = [t for t in compat.tensors_in(results) if t.requires_grad]
-        if outputs:
-            leaves = [t for t in (*model.parameters(), *inputs) if isinstance(t, Tensor) and t.requires_grad]
-            with torch.random.fork_rng({t.device for t in outputs if t.is_cuda}):
-                torch.autograd.grad(outputs, leaves, [torch.randn_like(t) for t in outputs], allow_unused=True)
-    return [call._replace(tensors=[t.detach() for t in call.tensors]) for call in recorder.calls]
+def record_step(source: Any, inputs: Sequence[Any], keywords: dict[str, Any]) -> list[Recorded]:
+    """Each different primitive that the routed step runs."""
+    calls: list[Recorded] = []
+    with Rehearsal(source, inputs, keywords) as rehearsal:
+        with rehearsal.watching():
+            rehearsal.step(finds_leaves=True)
+        forget_tuning()  # so that every call is planned
+        op.before_planning.append(
+            lambda found, attrs, tensors: calls.append(Recorded(found, attrs, [t.detach() for t in tensors]))
+        )
+        rehearsal.callback(op.before_planning.pop)
+        with rehearsal.routed():
+            rehearsal.step()
+    return calls
 
 
 def tune(
-    source: Any, inputs: Sequence[Any], budget: float | None, table: Any, again: bool, pattern: str
+    source: Any,
+    inputs: Sequence[Any],
+    keywords: dict[str, Any],
+    budget: float | None,
+    table: Any,
+    again: bool,
+    pattern: str,
 ) -> list[Trial]:
     if budget is not None and not budget > 0:
         raise ValueError(f"budget must be a positive number of seconds, got {budget}")
-    is_model = isinstance(source, torch.nn.Module)
+    is_model = callable(source)
+    if keywords and not is_model:
+        raise TypeError(f"tune got the keyword {min(keywords)!r}, which only a model or a function can take")
     rows = [] if is_model else read_rows(source if isinstance(source, list) else [source], pattern)
     require_gpu("Tuning")
     device = torch.device("cuda", torch.cuda.current_device())
     sweep = Sweep(device, table, again)
     if is_model:
-        return sweep.run([lambda _, call=call: [call] for call in _record_model(source, inputs)], budget)
+        return sweep.run([lambda _, call=call: [call] for call in record_step(source, inputs, keywords)], budget)
     return sweep.run([functools.partial(record_row, row, device) for row in rows], budget)
 
 

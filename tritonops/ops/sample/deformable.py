@@ -22,6 +22,7 @@ from tritonops.ops.arguments import (
     is_sequence,
 )
 from tritonops.ops.sample.deformable_kernels import DeformableSpec, deformable_backward_kernel, deformable_kernel
+from tritonops.ops.sample.deformable_windows import TILE_WIDTH, WindowSpec, deformable_window_kernel
 from tritonops.ops.sample.restage import Sums
 from tritonops.ops.sample.sample_checks import check_coordinates
 from tritonops.ops.sample.sample_ops import sample
@@ -35,8 +36,14 @@ from tritonops.runtime.op import Op, Tensors, wants_higher_order
 from tritonops.runtime.plan import Plan, config
 
 MOST_LEVELS = 64
-# BYTES: of a lane's vector. RUN: points per turn of the loop.
-CONFIGS = [config(warps, BYTES=size, RUN=run) for size in (16, 8) for run in (1, 2, 4) for warps in (4, 8, 16)]
+# BYTES: of a lane's vector. RUN: points per turn of the loop. WIDTH: of a program's tile of queries, or 0 for a row.
+CONFIGS = [
+    config(warps, BYTES=size, RUN=run, WIDTH=width)
+    for size, run in ((16, 4), (16, 2), (16, 1), (8, 4), (8, 2))
+    for warps in (4, 8, 16)
+    for width in (0, 8)
+]
+WINDOW_CONFIGS = [config(warps, ROWS=rows) for warps in (1, 2) for rows in (1, 2, 4)]
 
 
 class Levels(NamedTuple):
@@ -73,31 +80,56 @@ def _from_samples(attrs: Levels, *tensors: Tensor) -> Tensor:
     return _composed(sampler, attrs, *tensors)
 
 
+def _levels(attrs: Levels, tile: tuple[int, int]) -> tuple[tuple[tuple[int, ...], ...], int]:
+    """(what `level_of` reads, how many tiles of this height and width cover all levels)."""
+    sizes = list(zip(attrs.heights, attrs.widths, strict=True))
+    tiles = [math.prod(map(ceil_div, size, tile)) for size in sizes]
+    firsts = [itertools.accumulate(counts, initial=0) for counts in (attrs.points, map(math.prod, sizes), tiles)]
+    return tuple(zip(firsts[0], attrs.heights, attrs.widths, *firsts[1:], strict=False)), sum(tiles)
+
+
+def _suits_windows(attrs: Levels, value: Buffer, queries: int) -> bool:
+    is_narrow = value.dtype != torch.float64 and value.shape[3] <= 64 and max(*attrs.heights, *attrs.widths) < 2**22
+    return is_narrow and queries == value.shape[1] and min(attrs.points) == max(attrs.points) <= 8
+
+
 class _Launches:
     """What the launches of one call share."""
 
     def __init__(self, plan: Plan, attrs: Levels, inputs: Sequence[Buffer], scatters: bool) -> None:
-        self.plan, (self.value, *coordinates) = plan, inputs
+        self.plan, self.attrs, (self.value, *coordinates) = plan, attrs, inputs
         self.coordinates = [made_dense(plan, buffer) for buffer in coordinates]
-        (batch, _, heads, channels), (_, queries, _, points) = self.value.shape, coordinates[1].shape
+        (batch, pixels, heads, channels), (_, queries, _, points) = self.value.shape, coordinates[1].shape
+        self.has_windows = scatters and _suits_windows(attrs, self.value, queries)
         # An atomic takes 16 bytes of fp32 sums, and a wider vector would touch each sector twice.
-        itemsize = compute_dtype(self.value.dtype).itemsize if scatters else self.value.dtype.itemsize
+        itemsize = (compute_dtype(self.value.dtype) if scatters and not self.has_windows else self.value.dtype).itemsize
         widest = math.gcd(channels, VECTOR_BYTES // itemsize)
         name = f"{plan.name.partition('::')[2]} {type_tag(self.value)} vector={widest} run={math.gcd(points, 4)}"
-        choice = plan.choose("deformable", name, CONFIGS, config(8, BYTES=16, RUN=4))
+        name += " pixels" * (queries == pixels)
+        choice = plan.choose("deformable", name, CONFIGS, config(8, BYTES=16, RUN=4, WIDTH=8))
         vector, run = max(1, min(widest, choice.kwargs["BYTES"] // itemsize)), math.gcd(points, choice.kwargs["RUN"])
         parts, self.warps = triton.next_power_of_2(channels // vector), choice.num_warps
+        count = max(1, 32 * self.warps // parts)
+        width = min(choice.kwargs["WIDTH"], count) if queries == pixels else 0
         interpolant = interpolant_of("bilinear", "zeros", (0, 0), in_pixels=True)
-        self.spec = DeformableSpec(interpolant, max(1, 32 * self.warps // parts), parts, vector, run)
-        areas = (height * width for height, width in zip(attrs.heights, attrs.widths, strict=True))
-        firsts = itertools.accumulate(attrs.points, initial=0), itertools.accumulate(areas, initial=0)
-        self.counts = batch, heads, ceil_div(queries, self.spec.queries)
-        levels = tuple(zip(firsts[0], attrs.heights, attrs.widths, firsts[1], strict=False))
+        self.spec = DeformableSpec(interpolant, count, width, parts, vector, run)
+        levels, tiles = _levels(attrs, (count // width, width) if width else (1, 1))
+        self.counts = batch, heads, tiles if width else ceil_div(queries, count)
         sizes = queries, heads, Multiple(channels, vector), points
         self.arguments = sizes, extents_of(self.counts), strides_for(self.value, vector), levels
 
     def launch(self, kernel: Any, buffers: Sequence[Buffer | None], *arguments: Any) -> None:
         self.plan.launch(kernel, math.prod(self.counts), self.warps, buffers, (*self.arguments, *arguments), self.spec)
+
+    def launch_windows(self, grad: Buffer, sums: Buffer | None, scattered: Sums, taken: Buffer) -> None:
+        choice = self.plan.choose("deformable_window", type_tag(grad), WINDOW_CONFIGS, config(2, ROWS=2))
+        queries, points = 32 * choice.num_warps, self.attrs.points[0]
+        levels, tiles = _levels(self.attrs, (queries // TILE_WIDTH.value, TILE_WIDTH.value))
+        channels, counts = max(16, triton.next_power_of_2(self.value.shape[3])), (*self.counts[:2], tiles, len(levels))
+        spec = WindowSpec(queries, points, math.gcd(points, 4), channels, choice.kwargs["ROWS"])
+        buffers = grad, *self.coordinates, sums, scattered.peaks, taken
+        arguments = self.arguments[0], extents_of(counts), levels, scattered.precision
+        self.plan.launch(deformable_window_kernel, math.prod(counts), choice.num_warps, buffers, arguments, spec)
 
 
 class Deformable(Op):
@@ -154,15 +186,12 @@ class DeformableBackward(Op):
             )
             sums = Sums.zeroed(plan, image, True, attrs.deterministic, 4 * grad.shape[1] * sum(attrs.points))
         moves = [buffer if buffer.numel else None for buffer in plan.outputs[1:]]
+        taken = plan.empty(launches.coordinates[1].shape, torch.int8) if launches.has_windows else None
         for sum_buffer, written in [(None, [None, None])] * bool(sums.peaks) + [(sums.sums, moves)]:
-            buffers = (
-                grad,
-                launches.value if any(written) else None,
-                *launches.coordinates,
-                sum_buffer,
-                sums.peaks,
-                *written,
-            )
+            if taken:
+                launches.launch_windows(grad, sum_buffer, sums, taken)
+            value = launches.value if any(written) else None
+            buffers = grad, value, *launches.coordinates, sum_buffer, sums.peaks, taken, *written
             launches.launch(deformable_backward_kernel, buffers, pixels, sums.precision)
         sums.finish(plan)
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from tritonops.engines.arithmetic import narrow, widen
 from tritonops.engines.hopper import await_inputs
 from tritonops.engines.indexing import unravel
-from tritonops.engines.patch_kernels import columns_of
+from tritonops.engines.patch_kernels import columns_of, run_of
 from tritonops.ops.sample.scatter import add_tap
 from tritonops.ops.sample.taps import Interpolant, axis_taps, interpolate, spread, tap_places
 
@@ -17,25 +17,53 @@ from tritonops.ops.sample.taps import Interpolant, axis_taps, interpolate, sprea
 class DeformableSpec:
     interpolant: Interpolant
     queries: int  # per program
+    width: int  # of their tile, if they are the levels' pixels; or else 0
     parts: int  # lanes per query
     vector: int
     run: int  # points whose locations and weights one load takes
 
 
 @triton.jit
-def _lanes(sizes: tl.tuple, extents: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """(sample, head, each lane's place among all (sample, query, head), its channels, whether they are real)."""
-    queries, heads, channels, _ = sizes
-    sample, head, block = unravel(tl.program_id(0).to(queries.dtype), extents)
-    lane = tl.arange(0, SPEC.queries * SPEC.parts)[:, None]
-    query, channel = block * SPEC.queries + lane // SPEC.parts, lane % SPEC.parts * SPEC.vector
-    real = (query < queries) & (channel < channels)
-    row = (sample * queries + tl.minimum(query, queries - 1)) * heads + head
-    return sample, head, row, channel + tl.arange(0, SPEC.vector)[None, :], real
+def level_of(number: tl.tensor, levels: tl.tuple, FIELD: tl.constexpr) -> tl.tuple:
+    """The level that holds a point or a tile. Each is (first point, height, width, first pixel, first tile)."""
+    found = levels[0]
+    for i in tl.static_range(1, len(levels)):
+        later = ()
+        for j in tl.static_range(len(found)):
+            later += (tl.where(number >= levels[i][FIELD], levels[i][j], found[j]),)
+        found = later
+    return found
 
 
 @triton.jit
-def _load_run(pointers: tl.tensor, COUNT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
+def queries_of(
+    block: tl.tensor, place: tl.tensor, queries: tl.tensor, levels: tl.tuple, COUNT: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tuple:
+    """(the query at each place of a block, whether there is one). A tile's queries share more taps than a row's."""
+    if WIDTH == 0:
+        query = block * COUNT + place
+        real = query < queries
+    else:
+        _, height, width, first_pixel, first_tile = level_of(block, levels, 4)
+        tile, across = block - first_tile, tl.cdiv(width, WIDTH)
+        y, x = tile // across * (COUNT // WIDTH) + place // WIDTH, tile % across * WIDTH + place % WIDTH
+        query, real = first_pixel + y * width + x, (y < height) & (x < width)
+    return tl.minimum(query, queries - 1), real
+
+
+@triton.jit
+def _lanes(sizes: tl.tuple, extents: tl.tuple, levels: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """(sample, head, each lane's place among all (sample, query, head), its first channel, whether it is real)."""
+    queries, heads, channels, _ = sizes
+    sample, head, block = unravel(tl.program_id(0).to(queries.dtype), extents)
+    lane = tl.arange(0, SPEC.queries * SPEC.parts)[:, None]
+    query, real = queries_of(block, lane // SPEC.parts, queries, levels, SPEC.queries, SPEC.width)
+    row, channel = (sample * queries + query) * heads + head, lane % SPEC.parts * SPEC.vector
+    return sample, head, row, channel, real & (channel < channels)
+
+
+@triton.jit
+def load_run(pointers: tl.tensor, COUNT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tuple:
     """COUNT neighbouring numbers for each lane, in loads that keep them in its own registers."""
     WIDTH: tl.constexpr = min(COUNT, 128 // pointers.dtype.element_ty.primitive_bitwidth)
     numbers = ()
@@ -45,20 +73,9 @@ def _load_run(pointers: tl.tensor, COUNT: tl.constexpr, DTYPE: tl.constexpr) -> 
 
 
 @triton.jit
-def _level_of(point: tl.tensor, levels: tl.tuple) -> tl.tuple:
-    """(height, width, first pixel), from each level's (first point, height, width, first pixel)."""
-    _, height, width, first = levels[0]
-    for i in tl.static_range(1, len(levels)):
-        is_later = point >= levels[i][0]
-        height, width = tl.where(is_later, levels[i][1], height), tl.where(is_later, levels[i][2], width)
-        first = tl.where(is_later, levels[i][3], first)
-    return height, width, first
-
-
-@triton.jit
 def _point_taps(x: tl.tensor, y: tl.tensor, level: tl.tuple, real: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
     """(the taps along each axis, each tap's (pixel among all levels', whether it is inside))."""
-    height, width, first = level
+    _, height, width, first, _ = level
     down = axis_taps(y * height.to(y.dtype) - 0.5, height, 0, SPEC.interpolant)
     axes = down, axis_taps(x * width.to(x.dtype) - 0.5, width, 1, SPEC.interpolant)
     return axes, tap_places(axes, ((first,), real), (height, width), (1, width, 1))
@@ -78,15 +95,16 @@ def deformable_kernel(
     SPEC: tl.constexpr,
 ) -> None:
     await_inputs(has_next)
-    sample, head, row, channel, real = _lanes(sizes, extents, SPEC)
+    sample, head, row, first_channel, real = _lanes(sizes, extents, levels, SPEC)
+    channel = first_channel + tl.arange(0, SPEC.vector)[None, :]
     pixels = value + sample * strides[0] + head * strides[2] + channel * strides[3]
     total, point = widen(tl.zeros(channel.shape, value.dtype.element_ty)), tl.zeros_like(sample)
     while point < sizes[3]:
         first = tl.multiple_of(row * sizes[3] + point, (SPEC.run, SPEC.run))
-        places = _load_run(locations + 2 * first, 2 * SPEC.run, total.dtype)
-        shares = _load_run(weights + first, SPEC.run, total.dtype)
+        places = load_run(locations + 2 * first, 2 * SPEC.run, total.dtype)
+        shares = load_run(weights + first, SPEC.run, total.dtype)
         for i in tl.static_range(SPEC.run):
-            axes, taps = _point_taps(places[2 * i], places[2 * i + 1], _level_of(point + i, levels), real, SPEC)
+            axes, taps = _point_taps(places[2 * i], places[2 * i + 1], level_of(point + i, levels, 0), real, SPEC)
             factors = spread(shares[i], axes)
             for tap in tl.static_range(4):
                 total += widen(tl.load(pixels + taps[tap][0] * strides[1], taps[tap][1], 0)) * factors[tap]
@@ -95,11 +113,17 @@ def deformable_kernel(
 
 
 @triton.jit
-def _store_sum(pointers: tl.tensor, parts: tl.tensor, mask: tl.tensor, SPEC: tl.constexpr) -> None:
-    """Adds up each query's lanes, the first of which stores that."""
+def _query_sum(parts: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     each = tl.reshape(parts, (SPEC.queries, SPEC.parts))
-    total = tl.broadcast_to(tl.sum(each, 1, keep_dims=True), each.shape)
-    tl.store(pointers, narrow(tl.reshape(total, parts.shape), pointers.dtype.element_ty), mask)
+    return tl.reshape(tl.broadcast_to(tl.sum(each, 1, keep_dims=True), each.shape), parts.shape)
+
+
+@triton.jit
+def _store_run(pointers: tl.tensor, numbers: tl.tuple, mask: tl.tensor) -> None:
+    WIDTH: tl.constexpr = min(len(numbers), 128 // pointers.dtype.element_ty.primitive_bitwidth)
+    for first in tl.static_range(0, len(numbers), WIDTH):
+        run = narrow(run_of(numbers[first : first + WIDTH]), pointers.dtype.element_ty)
+        tl.store(pointers + first + tl.arange(0, WIDTH)[None, :], run, mask)
 
 
 @triton.jit
@@ -110,6 +134,7 @@ def deformable_backward_kernel(
     weights: tl.tensor,
     sums: tl.tensor,  # the value's gradient, zeroed
     peaks: tl.tensor,  # for a deterministic sum
+    taken: tl.tensor,  # the samples that `deformable_windows` has summed
     locations_grad: tl.tensor,
     weights_grad: tl.tensor,
     sizes: tl.tuple,
@@ -122,32 +147,42 @@ def deformable_backward_kernel(
     SPEC: tl.constexpr,
 ) -> None:
     await_inputs(has_next)
-    sample, head, row, channel, real = _lanes(sizes, extents, SPEC)
+    sample, head, row, first_channel, real = _lanes(sizes, extents, levels, SPEC)
+    channel = first_channel + tl.arange(0, SPEC.vector)[None, :]
     pulled = widen(tl.load(grad + row * sizes[2] + channel, real, 0))
     is_first = real & (tl.arange(0, SPEC.queries * SPEC.parts)[:, None] % SPEC.parts == 0)
-    summed = (sample * pixel_count * sizes[1] + head) * sizes[2] + channel
+    ATOMIC: tl.constexpr = min(SPEC.vector, 4)  # the most that one takes
+    summed, pulls = (sample * pixel_count * sizes[1] + head) * sizes[2] + first_channel, columns_of(pulled)
     point = tl.zeros_like(sample)
     while point < sizes[3]:
         first = tl.multiple_of(row * sizes[3] + point, (SPEC.run, SPEC.run))
-        places = _load_run(locations + 2 * first, 2 * SPEC.run, pulled.dtype)
-        shares = _load_run(weights + first, SPEC.run, pulled.dtype)
+        places = load_run(locations + 2 * first, 2 * SPEC.run, pulled.dtype)
+        shares = load_run(weights + first, SPEC.run, pulled.dtype)
+        if taken is not None:
+            flags = load_run(taken + first, SPEC.run, tl.int8)
+        weight_grads, place_grads = (), ()
         for i in tl.static_range(SPEC.run):
-            level = _level_of(point + i, levels)
+            level = level_of(point + i, levels, 0)
             axes, taps = _point_taps(places[2 * i], places[2 * i + 1], level, real, SPEC)
             if locations_grad is not None or weights_grad is not None:
                 pixels, products = value + sample * strides[0] + head * strides[2] + channel * strides[3], ()
                 for tap in tl.static_range(4):
                     found = widen(tl.load(pixels + taps[tap][0] * strides[1], taps[tap][1], 0))
                     products += (tl.sum(found * pulled, 1, keep_dims=True),)
-                if weights_grad is not None:
-                    _store_sum(weights_grad + first + i, interpolate(products, axes, -1), is_first, SPEC)
-                if locations_grad is not None:
-                    for axis in tl.static_range(2):
-                        slope = interpolate(products, axes, axis) * shares[i] * level[axis].to(pulled.dtype)
-                        _store_sum(locations_grad + 2 * (first + i) + (1 - axis), slope, is_first, SPEC)
+                weight_grads += (_query_sum(interpolate(products, axes, -1), SPEC),)
+                for axis in tl.static_range(1, -1, -1):
+                    slope = interpolate(products, axes, axis) * shares[i] * level[1 + axis].to(pulled.dtype)
+                    place_grads += (_query_sum(slope, SPEC),)
             if sums is not None or peaks is not None:
                 factors = spread(shares[i], axes)
                 for tap in tl.static_range(4):
-                    offset = taps[tap][0] * sizes[1] * sizes[2]
-                    add_tap(sums, peaks, summed, offset, pulled * factors[tap], taps[tap][1], precision, True)
+                    offset = taps[tap][0] * (sizes[1] * sizes[2])
+                    is_left = taps[tap][1] if taken is None else taps[tap][1] & (flags[i] == 0)
+                    for part in tl.static_range(0, SPEC.vector, ATOMIC):
+                        place, term = summed + part + tl.arange(0, ATOMIC)[None, :], run_of(pulls[part : part + ATOMIC])
+                        add_tap(sums, peaks, place, offset, term * factors[tap], is_left, precision, True)
+        if weights_grad is not None:
+            _store_run(weights_grad + first, weight_grads, is_first)
+        if locations_grad is not None:
+            _store_run(locations_grad + 2 * first, place_grads, is_first)
         point += SPEC.run

@@ -25,10 +25,11 @@ from tritonops.ops.sample.sample_checks import check_coordinates
 from tritonops.ops.sample.taps import interpolant_of
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, Layout, compute_dtype, is_channels_last
 from tritonops.runtime.call import Call
-from tritonops.runtime.launch import Multiple, strides_for
+from tritonops.runtime.launch import Divisor, Multiple, strides_for
 from tritonops.runtime.op import Op, Tensors
 from tritonops.runtime.plan import Plan, config
 
+SHARES = 4
 MOST_BINS, MOST_SAMPLES = 4096, 64  # per axis: of a box, and of a bin
 # PARTS threads share a bin or a pixel, and each holds a vector in each of TILES tiles of channels.
 CONFIGS = [
@@ -84,10 +85,10 @@ def _add_roi_align(plan: Plan, attrs: Boxes) -> None:
     sizes = attrs.images[0], attrs.images[1:], attrs.size, attrs.ratio
     arguments = sizes, Multiple(channels, vector), (strides[0], boxes.strides, strides[1]), attrs.scale
     if back:
-        grid = count, max(4, min(64, 8192 // count))
+        shares = max(SHARES, min(64, 8192 // count))
         for written in [None] * bool(sums.peaks) + [sums.sums]:
-            buffers = source, boxes, written, sums.peaks
-            plan.launch(roi_align_backward_kernel, grid, choice.num_warps, buffers, (*arguments, sums.precision), spec)
+            buffers, numbers = (source, boxes, written, sums.peaks), (*arguments, Divisor(shares), sums.precision)
+            plan.launch(roi_align_backward_kernel, count * shares, choice.num_warps, buffers, numbers, spec)
         sums.finish(plan)
     else:
         lanes = count * math.prod(attrs.size)

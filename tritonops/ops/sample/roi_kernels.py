@@ -186,18 +186,20 @@ def roi_align_backward_kernel(
     channels: tl.tensor,
     strides: tl.tuple,
     scale: tl.tensor,
+    shares: tl.tuple,  # programs per box, as a divisor
     precision: tl.tensor,
     has_next: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
-    """The grid's second number shares out a box's pixels."""
+    """A box's programs run together, so that one image's sums at a time pass through the cache."""
     await_inputs(has_next)
-    number, bins = tl.program_id(0).to(channels.dtype), sizes[2]
+    number, share = unravel(tl.program_id(0).to(channels.dtype), (shares,))
+    bins = sizes[2]
     height, width = sizes[1]
     image, is_sound, axes = _box(boxes + number * strides[1][0], strides[1][1], scale, sizes, SPEC)
     top, rows = _pixels_under(axes[0], bins[0], height)
     left, columns = _pixels_under(axes[1], bins[1], width)
-    count, done = tl.where(is_sound, rows * columns, 0), tl.program_id(1).to(channels.dtype) * SPEC.block
+    count, done = tl.where(is_sound, rows * columns, 0), share * SPEC.block
     while done < count:
         lane = done + tl.arange(0, SPEC.block)[:, None]
         y, x = top + lane // columns, left + lane % columns
@@ -227,4 +229,4 @@ def roi_align_backward_kernel(
                 mask = is_reached & (tiles[i] < channels)
                 add_tap(sums, peaks, tiles[i] * strides[2][3], offset, totals[i], mask, precision, True)
             turn += 1
-        done += tl.num_programs(1) * SPEC.block
+        done += shares[0] * SPEC.block
