@@ -80,7 +80,7 @@ def warm_up(name: str, execution: str) -> None:
 def timed(name: str, execution: str) -> dict[str, Any]:
     with rehearsing(name, execution) as (rehearsal, ways):
         comparisons = measure(rehearsal, ways)
-    plain = comparisons["enable"].torch
+    plain = comparisons["accelerate"].torch
     record = {"model": name, "batch": zoo.SIZES[name][0], "execution": execution}
     record |= {"torch_gpu_ms": plain.gpu_ms, "torch_wall_ms": plain.wall_ms, "torch_peak_mb": plain.peak_mb}
     for way, comparison in comparisons.items():

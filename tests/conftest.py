@@ -28,7 +28,7 @@ def _fresh_start():
     harness.launched.clear()
     yield
     tritonops.disable()
-    if registration._holders:
+    if registration.holders:
         gc.collect()  # an accelerated model that a test left in a cycle
 
 
@@ -51,7 +51,7 @@ def own_plans():
 VERSION_SENSITIVE = re.compile(
     r"test_scope|test_tracing.py::test_(a_whole_model.False-acc|routed|regions|a_trace|onnx|an_export)|test_released"
     r"|test_arguments|test_warm_calls|test_machine_code|kernel_compiles.80|test_compile.False|test_torch_func.max"
-    r"|match_float64.[0-2]-"
+    r"|match_float64.[0-2]-|each_recipe"
 )
 
 

@@ -9,6 +9,7 @@ import functools
 import math
 import random
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -31,13 +32,50 @@ LAYOUTS = ("planar", "planar", "channels_last", "channels_last", "transposed", "
 SPECIALS = (math.nan, math.inf, -math.inf, -math.inf, 0.0, -0.0)
 
 
+class Caller(torch.nn.Module):
+    def forward(self, function, *inputs, **keywords):
+        return function(*inputs, **keywords)
+
+
 class Draw(random.Random):
-    def __init__(self, family, seed, repeat):
+    """With a `caller`, which is accelerated, calls that torch has too are torch's own, routed."""
+
+    def __init__(self, family, seed, repeat, caller=None):
         super().__init__(f"{family} {seed}")
         self.varying = random.Random(f"{family} {seed} {repeat}")
         torch.manual_seed(self.varying.getrandbits(32))
         self.rank, self.dtype, self.layout = self.randint(1, 3), self.choice(FLOATS), self.choice(LAYOUTS)
         self.options = {"grad_layout": self.choice((self.layout, self.layout, "planar", "transposed", "broadcast"))}
+        self.caller = caller
+
+    def spelled(self, value):
+        """The same argument, as people also write it."""
+        if isinstance(value, list | tuple) and all(type(item) is int for item in value):
+            ways = (list, tuple, torch.Size, np.array, torch.tensor, lambda items: [*map(self.spelled, items)])
+        elif type(value) is int:
+            ways = (int, np.int64, np.int32, torch.tensor)
+        else:
+            ways = (float, np.float64) if type(value) is float else (lambda same: same,)
+        return self.varying.choice(ways)(value)
+
+    def ours(self, name, torchs=None, needs_our_node=False, **arguments):
+        if self.caller is None or torchs is None:
+            return functools.partial(getattr(tritonops, name), **{key: self.spelled(v) for key, v in arguments.items()})
+        # Under saved-tensor hooks the nodes are torch's, as they are under `enable`.
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved)
+        nodes = contextlib.nullcontext() if needs_our_node or self.varying.random() < 0.5 else hooks
+
+        def routed(*inputs, **keywords):
+            with nodes:
+                return self.caller(torchs, *inputs, **arguments, **keywords)
+
+        return routed
+
+    def both(self, name, routable=True, needs_our_node=False, **arguments):
+        torchs = getattr(F, name)
+        return self.ours(name, routable and torchs or None, needs_our_node, **arguments), functools.partial(
+            torchs, **arguments
+        )
 
     def each(self, low, high):
         return [self.randint(low, high) for _ in range(self.rank)]
@@ -72,10 +110,6 @@ def deterministic_if(wanted):
         torch.use_deterministic_algorithms(False)
 
 
-def both(name, **arguments):
-    return (functools.partial(getattr(module, name), **arguments) for module in (tritonops, F))
-
-
 def pool(draw):
     kind, convention = draw.choice(("max", "max", "avg", "sum", "lp")), draw.choice(("valid", "ceil", "full", "same"))
     kernel, dilation = draw.kernel(), draw.choice(([1] * draw.rank, draw.each(1, 2)))
@@ -89,7 +123,7 @@ def pool(draw):
     x = draw.data([d * (k - 1) + 1 for k, d in zip(kernel, dilation, strict=True)], specials=kind != "lp")
     if kind == "lp" and signed:  # an odd root is ill-conditioned where the terms cancel
         x.abs_().mul_(draw.varying.choice((-1, 1)))
-    ours, theirs = (functools.partial(function, **arguments) for function in (tritonops.pool, reference.pool))
+    ours, theirs = draw.ours("pool", **arguments), functools.partial(reference.pool, **arguments)
     compare(ours, theirs, x, bit_exact=kind == "max", rounded_inputs=kind == "lp", **draw.options)
 
 
@@ -110,7 +144,11 @@ def torch_pool(draw):
     x = draw.data(kernel, specials=stem != "lp")
     x = x.abs_().add_(0.5) if stem == "lp" else x
     x = x[0] if draw.random() < 0.2 else x
-    ours, theirs = both(f"{stem}_pool{draw.rank}d", **arguments)
+    ours, theirs = draw.both(f"{stem}_pool{draw.rank}d", stem != "lp", **arguments)
+    if stem == "lp" and draw.dtype == torch.float64:  # a learnt exponent
+        ours, theirs = ((lambda x, p, f=f: f(x, norm_type=p)) for f in (ours, theirs))
+        compare(ours, theirs, x, x.new_tensor(arguments["norm_type"]), **draw.options)
+        return
     compare(ours, theirs, x, bit_exact=stem == "max", rounded_inputs=stem == "lp", **draw.options)
     if stem == "max":
         for result, expected in zip(ours(x, return_indices=True), theirs(exact(x), return_indices=True), strict=True):
@@ -121,7 +159,7 @@ def torch_pool(draw):
 def adaptive(draw, size=None, least=None):
     stem = draw.choice(("avg", "max"))
     size = size or draw.choice(([1] * draw.rank, draw.each(1, 5), draw.each(3, 12)))
-    ours, theirs = both(f"adaptive_{stem}_pool{draw.rank}d", output_size=size)
+    ours, theirs = draw.both(f"adaptive_{stem}_pool{draw.rank}d", True, max(size) == 1, output_size=size)
     x = draw.data(least or draw.choice((1, 4, {1: 200, 2: 30, 3: 6}[draw.rank])), specials=True)
     compare(ours, theirs, x, bit_exact=stem == "max", **draw.options)
     if stem == "max":
@@ -141,7 +179,7 @@ def interpolate(draw):
     arguments = draw.choice(
         ({"scale_factor": factors}, {"scale_factor": factors[:1] * draw.rank}, {"size": draw.each(1, 20)})
     )
-    ours, theirs = both("interpolate", mode=mode, **arguments)
+    ours, theirs = draw.both("interpolate", True, mode == "area", mode=mode, **arguments)
     if mode != "area":
         theirs = functools.partial(reference.nearest, mode=mode, **arguments)
     compare(ours, theirs, x, bit_exact=mode != "area", **draw.options)
@@ -163,7 +201,7 @@ def filtered(draw):
     )
     x = draw.data(4, channels=draw.choice((1, 2, 3, 8, 32 if draw.rank < 3 else 4)))
     compare(
-        functools.partial(tritonops.interpolate, **options),
+        draw.ours("interpolate", F.interpolate, **options),
         functools.partial(reference.filtered, **options),
         x,
         **draw.options,
@@ -177,7 +215,8 @@ def rescale(draw):
     x = draw.data(1 if mode == "up" else scale, channels=draw.choice((1, 2, 4)), specials=True)
     x = draw.choice((x, x, x[0], x[0, 0], x[None]))
     ours, theirs = (
-        functools.partial(getattr(module, name), scale=scale, **arguments) for module in (tritonops, reference)
+        draw.ours(name, scale=scale, **arguments),
+        functools.partial(getattr(reference, name), scale=scale, **arguments),
     )
     compare(ours, theirs, x, bit_exact=mode in ("up", "nearest"), **draw.options)
 
@@ -195,7 +234,8 @@ def sample(draw):
     batch, wide = x.shape[0], torch.promote_types(draw.dtype, torch.float32)
     if source == "grid":
         where = randn(batch, *size, rank, dtype=wide, layout=draw.choice(("planar", "planar", "transposed", "sliced")))
-        ours, to_grid = functools.partial(tritonops.grid_sample, align_corners=corners, **options), lambda grid: grid
+        torchs = F.grid_sample if wide == draw.dtype and (rank, options["mode"]) != (3, "bicubic") else None
+        ours, to_grid = draw.ours("grid_sample", torchs, align_corners=corners, **options), lambda grid: grid
     elif source == "theta":
         where = torch.eye(rank, rank + 1, device=DEVICE) + 0.3 * randn(batch, rank, rank + 1, dtype=wide)
         ours = functools.partial(tritonops.spatial_transformer, size=size, align_corners=corners, **options)
@@ -245,8 +285,10 @@ def deformable(draw):
     pixels = torch.randn(batch, queries, heads, sum(points), 2).mul(sizes / 2).add(sizes / 2).floor() + 0.1
     locations = ((pixels + 0.8 * torch.rand_like(pixels) + 0.5) / sizes).to(DEVICE, wide)
     ours, theirs = (
-        lambda value, *rest, module=module: module.deformable_attention(value, shapes, *rest, points)
-        for module in (tritonops, reference)
+        lambda value, *rest: tritonops.deformable_attention(
+            value, [*map(draw.spelled, shapes)], *rest, draw.spelled(points)
+        ),
+        lambda value, *rest: reference.deformable_attention(value, shapes, *rest, points),
     )
     with deterministic_if(draw.random() < 0.3):
         compare(
@@ -270,7 +312,7 @@ def roi_align(draw):
     arguments = draw.each(1, 5), scale, draw.choice((-1, -1, 1, 2, 3)), draw.random() < 0.5
     with deterministic_if(draw.random() < 0.3):
         compare(
-            lambda x: tritonops.roi_align(x, boxes, *arguments),
+            lambda x: tritonops.roi_align(x, boxes, *map(draw.spelled, arguments)),
             lambda x: reference.roi_align(x, exact(boxes), *arguments),
             x,
             **draw.options,
@@ -307,7 +349,7 @@ def lrn(draw):
     arguments = {"size": draw.choice((1, 2, 3, 4, 5, 5, 5, 9, 17, 70)), "alpha": draw.choice((1e-4, 0.1, 2.0))}
     arguments |= {"beta": draw.choice((0.75, 0.75, 0.5, 1.0, 0.0, -0.3)), "k": draw.choice((1.0, 2.0, 0.5))}
     x, backend = draw.data(channels=draw.choice((1, 3, 8, 13, 24, 40))), draw.choice((None, "triton"))
-    ours, theirs = both("local_response_norm", **arguments)
+    ours, theirs = draw.both("local_response_norm", False, **arguments)
     compare(functools.partial(ours, backend=backend), theirs, x, rounded_inputs=backend is None, **draw.options)
 
 
@@ -317,7 +359,7 @@ def pad(draw):
         draw.choice((-1, 0, 0, 1, 2, 3, 8) if mode == "constant" else (-1, 0, 1, 1, 2, 3)) for _ in range(2 * draw.rank)
     ]
     value = draw.choice((None, -0.0, 1.5, -math.inf, math.nan)) if mode == "constant" else None
-    ours, theirs = both("pad", pad=amounts, mode=mode, value=value)
+    ours, theirs = draw.both("pad", max(amounts) > 0, mode == "circular", pad=amounts, mode=mode, value=value)
     compare(ours, theirs, draw.data(4, specials=True), bit_exact=True, **draw.options)
 
 
@@ -326,9 +368,7 @@ def pad_transform(draw):
     before, after = ([draw.choice((-1, 0, 0, 1, 3)) for _ in range(axes)] for _ in range(2))
     x = draw.data(3, channels=draw.choice((3, 8)))
     x = laid_out(torch.cat([x] * 3), draw.layout)
-    ours = functools.partial(
-        tritonops.pad_transform, before=before, after=after, backend=draw.choice((None, None, "triton"))
-    )
+    ours = draw.ours("pad_transform", before=before, after=after, backend=draw.choice((None, None, "triton")))
     compare(ours, lambda x: reference.pad_transform(x, before, after), x, bit_exact=True, **draw.options)
 
 

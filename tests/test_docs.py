@@ -6,15 +6,17 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
-from tests.harness import ON_GPU, ROOT
+from tests.harness import ON_GPU, ROOT, python
 from tritonops.bench.workloads import read_rows
 from tritonops.runtime import tables
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-QUICK_TESTS = "(random_calls and 23-pad) or (test_samples and local_response)"
+RECIPES = ROOT / "docs/frameworks.md"
+PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {RECIPES})]
+QUICK_TESTS = "(random_calls and 15-pad) or (test_samples and local_response)"
 
 
 def blocks_of(page, language):
@@ -37,6 +39,28 @@ def test_python(codes, table, monkeypatch):
                 exec(code.replace('"cuda"', '"cpu"'), names)
         else:
             exec(code if ON_GPU else code.replace('"cuda"', '"cpu"'), names)
+
+
+RECIPE = """
+import sys
+from tests import harness
+harness.install()
+for code in sys.argv[1:]:
+    harness.launched.clear()
+    exec(code if harness.ON_GPU else code.replace('"cuda"', '"cpu"'), names := {"__name__": "docs"})
+    assert harness.launched, code
+    names["tritonops"].disable()
+"""
+
+
+def test_each_recipe_runs_our_kernels(tmp_path, monkeypatch):
+    """In a process of their own, since frameworks patch torch and the environment."""
+    codes = blocks_of(RECIPES, "python")
+    codes = [code for code in codes if all(map(find_spec, re.findall(r"^import (\w+)$", code, re.M)))]
+    if not codes:
+        pytest.skip("needs the dev extra")
+    monkeypatch.chdir(tmp_path)
+    python(RECIPE, *codes, YOLO_CONFIG_DIR=tmp_path, YOLO_OFFLINE="true", HF_HUB_OFFLINE=1)
 
 
 def commands():

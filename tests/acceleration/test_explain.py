@@ -129,7 +129,7 @@ def test_nothing_is_left_changed(tool, as_function, fail):
     model, x = Restless().to(DEVICE), randn(2, 2, 4, 4)
     T.accelerate(model.pool)
     model.norm.weight.grad = grad = torch.ones(2, device=DEVICE)
-    state, data, holders = copy.deepcopy(model.state_dict()), x.clone(), registration._holders
+    state, data, holders = copy.deepcopy(model.state_dict()), x.clone(), len(registration.holders)
 
     def generators():
         return random.getstate(), torch.get_rng_state().tolist(), ON_GPU and torch.cuda.get_rng_state().tolist()
@@ -140,7 +140,7 @@ def test_nothing_is_left_changed(tool, as_function, fail):
             tool((lambda x, fail: model(x, fail)) if as_function else model, x, fail=fail)
         finally:
             assert scope.enabled
-    assert generators() == before and torch.equal(x, data) and registration._holders == holders
+    assert generators() == before and torch.equal(x, data) and len(registration.holders) == holders
     assert all(torch.equal(value, state[name]) for name, value in model.state_dict().items())
     assert model.norm.weight.grad is grad and grad.tolist() == [1, 1] and model.norm.bias.grad is None
     assert [len(module._forward_hooks) for module in model.modules()] == [0, 0, 1]

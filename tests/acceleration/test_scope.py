@@ -31,7 +31,7 @@ from tests.acceleration.models import (
     routed,
     step,
 )
-from tests.harness import DEVICE, assert_near, exact, launched, python, randn
+from tests.harness import DEVICE, ON_GPU, assert_near, exact, launched, python, randn
 from tritonops.bench.workloads import run
 
 pool = functools.partial(F.avg_pool2d, kernel_size=2)
@@ -128,31 +128,46 @@ def test_an_interrupted_forward_ends_its_scope(error):
     assert not torch.overrides._get_current_function_mode_stack() and not is_registered()
 
 
-def test_ctrl_c_at_any_line_of_ours_is_undone():
-    x, functions = images(), dict(vars(F))
-    for countdown in range(1, 400, 7):
-        model, left = T.accelerate(nn.Sequential(nn.LPPool2d(2, 2), nn.AvgPool2d(1))), [countdown]
+def fail_at_line(number, error, function):
+    """Returns how many lines of routing code `function` reached, each counted once."""
+    seen = set()
 
-        def trace(frame, event, _, left=left):
-            left[0] -= event == "line"
-            if left[0] == 0:
-                raise KeyboardInterrupt
-            return (
-                trace
-                if "/acceleration/" in frame.f_code.co_filename and "tests" not in frame.f_code.co_filename
-                else None
-            )
+    def trace(frame, event, _):
+        if event == "line" and (place := (frame.f_code, frame.f_lineno)) not in seen:
+            seen.add(place)
+            if len(seen) == number:
+                raise error
+        return trace if "tritonops/acceleration/" in frame.f_code.co_filename else None
 
-        sys.settrace(trace)
-        try:
-            model(x)
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
+    sys.settrace(trace)
+    try:
+        function()
+    except error:
+        pass
+    finally:
+        sys.settrace(None)
+    return len(seen)
+
+
+@pytest.mark.parametrize(("error", "first"), [(KeyboardInterrupt, 1), (torch.OutOfMemoryError, 2)])
+def test_an_error_at_any_line_of_ours_is_undone(error, first):
+    x, functions = images().requires_grad_(), dict(vars(F))
+    model = nn.Sequential(nn.LPPool2d(2, 2), nn.AvgPool2d(1))
+
+    def switch_and_run():
+        with T.enable():
+            F.avg_pool2d(x, 2)
+        T.accelerate(model)(x).sum().backward()
         T.restore(model)
+
+    switch_and_run()
+    for number in range(first, fail_at_line(0, error, switch_and_run), 1 if ON_GPU else 5):
+        fail_at_line(number, error, switch_and_run)
+        T.restore(model)
+        T.disable()
         assert vars(F) == functions and not torch.overrides._get_current_function_mode_stack() and not is_registered()
-        assert launches_of(model, x) == 0
+        assert launches_of(model, x) == 0 and not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+    assert launches_of(T.accelerate(model), x) == 2
 
 
 def test_a_deleted_model_is_freed_at_once():

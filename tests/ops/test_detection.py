@@ -62,6 +62,41 @@ def test_wild_locations_sample_nothing():
     assert not any(result.any() for result in results)
 
 
+def encoder_inputs(dtype):
+    """Queries are the pixels. Most samples lie near their query, some too far for its window, and some outside."""
+    shapes = [(9, 21), (3, 2)]
+    lines = [[(torch.arange(length) + 0.5) / length for length in size] for size in shapes]
+    places = torch.cat([torch.cartesian_prod(*line).flip(1) for line in lines])[None, :, None, None, None]
+    sizes = torch.tensor(shapes).flip(1)[:, None]
+    pixels = (places * sizes + 3 * torch.randn(1, 195, 1, 2, 2, 2)).floor() + 0.1 + 0.8 * torch.rand(1, 195, 1, 2, 2, 2)
+
+    def ours(value, locations, weights):
+        return T.deformable_attention(value, shapes, locations, weights)
+
+    def theirs(value, locations, weights):
+        return reference.deformable_attention(value, shapes, locations.flatten(3, 4), weights.flatten(3), (2, 2))
+
+    return ours, theirs, randn(1, 195, 1, 8, dtype=dtype), ((pixels + 0.5) / sizes).to(DEVICE), randn(1, 195, 1, 2, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_an_encoders_gradient_is_summed_by_windows(dtype):
+    compare(*encoder_inputs(dtype))
+    assert "deformable_window_kernel" in launched
+
+
+@pytest.mark.parametrize("spoilt", ["gradient", "weight"])
+def test_an_inf_reaches_only_its_own_taps_of_a_window(spoilt):
+    ours, theirs, value, locations, weights = encoder_inputs(torch.float32)
+    grad = randn(1, 195, 8)
+    expected = run(theirs, [exact(value).requires_grad_(), exact(locations), exact(weights)], exact(grad))[1]
+    (grad if spoilt == "gradient" else weights)[0, 50] = math.inf
+    result = run(ours, [value.requires_grad_(), locations, weights], grad)[1].cpu()
+    is_clean = result.isfinite().all(3)
+    assert 1 <= (~is_clean).sum() <= 16
+    assert_near(result[is_clean], expected[is_clean])
+
+
 def test_no_queries_and_no_boxes():
     y, value_grad, *_ = run(attend, [t.requires_grad_() for t in attention_inputs(queries=0)], randn(2, 0, 16))
     assert y.shape == (2, 0, 16) and not value_grad.any()
@@ -144,8 +179,10 @@ def test_bf16_data_with_fp32_boxes():
 @pytest.mark.gpu
 def test_twenty_deterministic_runs_agree_and_nothing_synchronises(deterministic):
     boxes = torch.cat([torch.zeros(300, 1), torch.rand(300, 2) * 4, 5 + torch.rand(300, 2) * 9], 1).to(DEVICE)
+    encoder = encoder_inputs(torch.float32)
     calls = (
         (attend, attention_inputs(queries=3000), randn(2, 3000, 16)),
+        (encoder[0], encoder[2:], randn(1, 195, 8)),
         (lambda x: T.roi_align(x, boxes, 7), [randn(1, 32, 16, 16)], randn(300, 32, 7, 7)),
     )
     for function, inputs, grad in calls:

@@ -90,3 +90,20 @@ def test_one_plane_past_2_to_the_31(room):
     assert_same_bits(T.pad(x, (0, 1, 0, 1))[..., -9:, -9:], F.pad(corner, (0, 1, 0, 1)))
     assert_same_bits(T.upscale(x[..., 23_200:, 23_200:])[..., -16::2, -16::2], corner)
     assert T.grid_sample(x, torch.ones(1, 1, 1, 2, device=DEVICE), align_corners=True).item() == corner[0, 0, -1, -1]
+
+
+@pytest.mark.gpu
+def test_attention_and_boxes_past_2_to_the_31_elements(room):
+    locations = torch.rand(2050, 1, 1, 1, 1, 2, device=DEVICE).mul(0.9).repeat(1, 128 * 128, 1, 1, 1, 1)
+    weights = torch.full(locations.shape[:-1], 2.0**-14, device=DEVICE)
+
+    def attend(value):
+        return T.deformable_attention(value, [(128, 128)], locations[-len(value) :], weights[-len(value) :])
+
+    def align(x):
+        boxes = F.pad(torch.arange(len(x), device=DEVICE)[:, None].float(), (0, 4)) + x.new_tensor([0, 3, 2, 60, 50])
+        return T.roi_align(x, boxes, 128)
+
+    x = torch.randn(2050, 128 * 128, 1, 64, dtype=torch.bfloat16, device=DEVICE)
+    check_last_sample(attend, x.detach())
+    check_last_sample(align, x.view(2050, 128, 128, 64).movedim(-1, 1))

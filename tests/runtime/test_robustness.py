@@ -2,16 +2,19 @@
 
 import collections
 import gc
+import os
 import random
-import tracemalloc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch import nn
 
 import tritonops as T
 from tests.harness import DEVICE, assert_near, python, randn
 from tests.runtime.test_ecosystem import everything
+from tritonops.acceleration import scope
 from tritonops.bench.workloads import run
 from tritonops.runtime import cache, driver
 
@@ -75,21 +78,23 @@ def test_the_call_after_out_of_memory_works():
 
 @pytest.mark.gpu
 def test_memory_stays_flat_over_changing_shapes(monkeypatch):
+    """SOAK_CALLS routed calls, half of them backward, over more shapes than the cache holds."""
     monkeypatch.setattr(cache, "MOST_KEYS", 256)
+    monkeypatch.setattr("tests.harness.launched", last := collections.deque(maxlen=1))
     draw, source = random.Random(0), torch.randn(9 * 8 * 64 * 64, device=DEVICE)
+    model = T.accelerate(nn.Sequential(nn.MaxPool2d(2), nn.Upsample(scale_factor=2, mode="bilinear")))
 
     def calls(count):
-        for _ in range(count):
-            shape = draw.randint(2, 9), 8, draw.randint(4, 64), draw.randint(1, 8) * 8
+        for _ in range(count // 40):
+            shape = draw.randint(2, 9), 8, draw.randint(32, 64), draw.randint(4, 8) * 8
             x = source[: torch.Size(shape).numel()].view(shape).requires_grad_()
-            torch.autograd.grad(T.pad_transform(T.max_pool2d(x, 2), [1], [0]).sum(), x)
+            for _ in range(10):
+                torch.autograd.grad(model(x).sum(), x)
         cache.runs.clear()
+        assert len(scope._spans) <= scope._MOST_SPANS
+        scope._spans.clear()
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], torch.cuda.memory_allocated()
+        return sys.getallocatedblocks(), torch.cuda.memory_allocated()
 
-    calls(50)
-    monkeypatch.setattr("tests.harness.launched", collections.deque(maxlen=1))
-    tracemalloc.start()
-    before, after = calls(200), calls(800)
-    tracemalloc.stop()
-    assert after[0] - before[0] < 200_000 and after[1] == before[1]
+    before, after = calls(4000), calls(int(os.environ.get("SOAK_CALLS", 4000)))
+    assert last and after[0] - before[0] < 2000 and after[1] == before[1]

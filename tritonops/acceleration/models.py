@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from tritonops.acceleration import attention, scope
 from tritonops.acceleration.overrides import registration
@@ -18,7 +17,7 @@ from tritonops.runtime import compat
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_HOOKS, _HOOK_KEY = "_tritonops_hooks", -1
+_HOOKS = "_tritonops_hooks"
 _switching = threading.RLock()
 
 
@@ -26,11 +25,8 @@ def _switch(on: bool) -> bool:
     """Returns the earlier state."""
     with _switching:
         earlier = scope.enabled
-        if on and not earlier:
-            registration.acquire()
+        (registration.acquire if on else registration.release)("enable")
         scope.enabled = on
-        if earlier and not on:
-            registration.release()
     return earlier
 
 
@@ -60,38 +56,17 @@ def _forget_interrupted_forwards() -> None:
     Composites.remove_closed()
 
 
-def _under_our_key(handle: RemovableHandle) -> RemovableHandle:
-    """Dynamo guards on a hook's key. With a new one, a model that is accelerated again would compile again."""
-    for table in (handle.hooks_dict_ref(), *(extra() for extra in handle.extra_dict_ref)):
-        if table is not None and handle.id in table:
-            table[_HOOK_KEY] = table.pop(handle.id)
-    handle.id = _HOOK_KEY
-    return handle
-
-
 class Hooks:
-    """A module's two hooks. Ours stay in the dispatcher while one of these lives, be it a copy or from a pickle."""
+    """Marks a module that has our hooks. The routes stay registered while one lives, be it a copy or from a pickle."""
 
-    def __init__(self, module: nn.Module, with_composites: bool) -> None:
-        # Through the base class, since a scripted module refuses hooks but runs them.
-        before = nn.Module.register_forward_pre_hook(
-            module, scope.enter_with_composites if with_composites else scope.enter
-        )
-        after = nn.Module.register_forward_hook(module, scope.leave, always_call=True)
-        self.__setstate__((_under_our_key(before), _under_our_key(after)))
+    def __init__(self, _state: object = None) -> None:
+        weakref.finalize(self, registration.release, id(self)).atexit = False
+        registration.acquire(id(self))
 
-    def __getstate__(self) -> Any:
-        return self.handles
+    __setstate__ = __init__
 
-    def __setstate__(self, handles: Any) -> None:
-        registration.acquire()
-        self.handles, self.release = handles, weakref.finalize(self, registration.release)
-        self.release.atexit = False
-
-    def remove(self) -> None:
-        for handle in self.handles:
-            handle.remove()
-        self.release()
+    def __getstate__(self) -> bool:
+        return True
 
 
 def _names_by_method(module: Any) -> dict[str, set[str]]:
@@ -140,8 +115,9 @@ def _check(model: object) -> None:
 
 
 def _hook(module: nn.Module) -> None:
-    if _HOOKS not in vars(module) or not vars(module)[_HOOKS].release.alive:
-        vars(module)[_HOOKS] = Hooks(module, calls_composites(module))
+    if id(vars(module).get(_HOOKS)) not in registration.holders:
+        vars(module)[_HOOKS] = Hooks()
+    compat.set_hooks(module, scope.enter_with_composites if calls_composites(module) else scope.enter, scope.leave)
 
 
 def accelerate(model: Model) -> Model:
@@ -161,8 +137,10 @@ def restore(model: Model) -> Model:
     for module in model.modules():
         _remove_old_forward(module)
         attention.unfuse(module)
-        if (hooks := vars(module).pop(_HOOKS, None)) is not None:
-            hooks.remove()
+        if _HOOKS in vars(module):
+            compat.remove_hooks(module, (scope.enter, scope.enter_with_composites, scope.leave))
+            registration.release(id(vars(module)[_HOOKS]))
+            del vars(module)[_HOOKS]
     _forget_interrupted_forwards()
     return model
 

@@ -126,27 +126,27 @@ def _kernel(route: Route, torchs: Any) -> Callable[..., Any]:
 
 
 class _Registration:
-    """Counts who needs the routes."""
+    """Knows who needs the routes. Either call may be repeated, which finishes one that Ctrl-C cut short."""
 
     def __init__(self) -> None:
-        self._lock, self._holders = threading.RLock(), 0
+        self._lock, self.holders = threading.RLock(), set[object]()
         self._libraries: list[torch.library.Library] = []
         # Another thread may still be inside a kernel when it is unregistered, so we keep the last ones alive.
         self._kernels: collections.deque[list[Any]] = collections.deque(maxlen=4)
 
-    def acquire(self) -> None:
+    def acquire(self, holder: object) -> None:
         with self._lock:
+            self.holders.add(holder)
             inductor.install()
             if not self._libraries:
                 self._register()
-            self._holders += 1
 
-    def release(self) -> None:
+    def release(self, holder: object) -> None:
         with self._lock:
-            self._holders -= 1
-            if not self._holders:
-                libraries, self._libraries = self._libraries, []
-                compat.unregister(*libraries)
+            self.holders.discard(holder)
+            if not self.holders:
+                compat.unregister(*self._libraries)
+                self._libraries = []
 
     def _register(self) -> None:
         devices = ("CUDA", "CPU") if compat.INTERPRETED else ("CUDA",)
@@ -164,17 +164,15 @@ class _Registration:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Warning only once for all operators")
                 for (route, key), torchs in zip(places, theirs, strict=True):
-                    try:
+                    with contextlib.suppress(RuntimeError):  # someone else has overridden it, and keeps it
                         libraries[route.library].impl(
                             route.op, _kernel(route, torchs), key, with_keyset=True, allow_override=False
                         )
-                    except RuntimeError:  # someone else has overridden it, and keeps it
-                        continue
             self._kernels.append(list(kernels(places)))
+            self._libraries = list(libraries.values())
         except BaseException:
             compat.unregister(*libraries.values())
             raise
-        self._libraries = list(libraries.values())
 
 
 registration = _Registration()

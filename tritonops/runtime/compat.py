@@ -160,6 +160,20 @@ def uncompiled(module: torch.nn.Module) -> Any:
     return getattr(module, "_orig_mod", module)
 
 
+def set_hooks(module: torch.nn.Module, before: Any, after: Any) -> None:
+    """Under one key for good. Dynamo guards on keys, so with new handles a model would compile anew each time."""
+    if before not in module._forward_pre_hooks.values():
+        module._forward_hooks_always_called[-1], module._forward_hooks[-1] = True, after
+        module._forward_pre_hooks[-1] = before
+
+
+def remove_hooks(module: torch.nn.Module, hooks: tuple[Any, ...]) -> None:
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in table.items() if hook in hooks]:
+            module._forward_hooks_always_called.pop(key, None)
+            del table[key]
+
+
 def unregister(*libraries: torch.library.Library) -> None:
     """Now, and not when they are collected, which a reference cycle or a traceback can put off."""
     for library in libraries:

@@ -17,6 +17,7 @@ from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for
 from tritonops.runtime.plan import Plan
 
 _ENOUGH_PROGRAMS = 2048
+STAGE = 1
 
 
 def _pixel_layout(
@@ -76,7 +77,7 @@ class _Launches:
         # Random taps read whole sectors if channels lie together. That pays for a transposed copy
         # once samples outnumber pixels, or sooner if the grid is a list of points and so not smooth.
         is_list = attrs.source == "grid" and 1 in attrs.size
-        dense = math.prod(attrs.size) >= (0.25 if is_list else 2) * math.prod(self.input_size)
+        dense = math.prod(attrs.size) >= (0.25 if is_list else 2) * math.prod(self.input_size) * STAGE
         self.staged = not last and dense and self.channels >= 8 and vector >= 4 and flat_image(x) is not None
         layout = "staged" if self.staged else "channels-last" if last else "planar"
         rank = len(attrs.size)
