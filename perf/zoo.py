@@ -33,13 +33,12 @@ class UNet(nn.Module):
     def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256, 256), classes: int = 8) -> None:
         super().__init__()
 
-        def level(inputs: int, outputs: int) -> nn.Module:
-            return nn.Sequential(convolution(inputs, outputs), convolution(outputs, outputs))
+        def level(inputs: int, middle: int, outputs: int) -> nn.Module:
+            return nn.Sequential(convolution(inputs, middle), convolution(middle, outputs))
 
-        self.down = nn.ModuleList(map(level, (3, *widths), widths))
-        self.up = nn.ModuleList(
-            level(deep + skip, skip) for deep, skip in zip(widths[::-1], widths[-2::-1], strict=False)
-        )
+        skips = widths[-2::-1]
+        self.down = nn.ModuleList(map(level, (3, *widths), widths, widths))
+        self.up = nn.ModuleList(level(2 * skip, skip, max(skip // 2, widths[0])) for skip in skips)
         self.head = nn.Conv2d(widths[0], classes, 1)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -127,6 +127,24 @@ def pool(draw):
     compare(ours, theirs, x, bit_exact=kind == "max", rounded_inputs=kind == "lp", **draw.options)
 
 
+def sliding(draw):
+    draw.rank = draw.choice((2, 2, 3))
+    kernel = draw.each(6, 11 if ON_GPU else 7) if draw.rank == 2 else draw.each(2, 4)
+    padding = [(draw.randint(0, size), draw.randint(0, size)) for size in kernel]
+    arguments = {"kind": draw.choice(("max", "max", "avg", "sum")), "kernel_size": kernel, "stride": [1] * draw.rank}
+    arguments |= {
+        "padding": padding,
+        "dilation": [1] * draw.rank,
+        "convention": "valid",
+        "count_include_pad": draw.random() < 0.5,
+    }
+    x = draw.data(kernel, channels=draw.choice((1, 3, 4, 8)), specials=True)
+    ours, theirs = draw.ours("pool", **arguments), functools.partial(reference.pool, **arguments)
+    compare(ours, theirs, x, bit_exact=arguments["kind"] == "max", **draw.options)
+    if arguments["kind"] == "max":
+        assert_same_bits(ours(x), theirs(exact(x)))
+
+
 def torch_pool(draw):
     stem, kernel = draw.choice(("max", "avg", "lp")), draw.kernel()
     arguments = {
@@ -374,6 +392,7 @@ def pad_transform(draw):
 
 FAMILIES = (
     pool,
+    sliding,
     torch_pool,
     adaptive,
     long_windows,

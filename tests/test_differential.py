@@ -10,6 +10,7 @@ import pytest
 
 import tritonops
 from tests.random_cases import FAMILIES, Caller, Draw
+from tritonops.engines import filter_plan
 from tritonops.runtime import tables
 from tritonops.runtime.plan import Plan
 
@@ -31,6 +32,8 @@ def choosing_at_random(seed, choose=Plan.choose):
 def test_random_calls_match_float64(family, seed, monkeypatch, own_plans):
     if seed % 2:
         monkeypatch.setattr(Plan, "choose", choosing_at_random(seed))
+    if seed % 4 >= 2:  # as for a large call
+        monkeypatch.setattr(filter_plan, "WORTH_TABLES", 0)
     caller = tritonops.accelerate(Caller()) if seed % 3 == 2 else None
     for repeat in range(REPEATS):
         family(Draw(family.__name__, seed, repeat, caller))

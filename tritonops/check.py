@@ -28,6 +28,7 @@ _POOLS = {
 _CASES: list[tuple[str, int, dict[str, Any]]] = [
     *((f"{stem}{rank}d", rank, arguments) for stem, arguments in _POOLS.items() for rank in _SIZES),
     ("pool", 2, {"kind": "sum", "kernel_size": 2, "padding": "same_lower", "dilation": 2}),
+    ("pool", 2, {"kind": "max", "kernel_size": 7, "stride": 1, "padding": 3}),
     ("upscale", 2, {}),
     ("downscale", 2, {"scale": 3}),
     ("interpolate", 2, {"size": [14, 7]}),
@@ -70,15 +71,7 @@ def check() -> bool:
         workload["labels"] = [14, 17]
         for variant in ("fp32-nchw", "bf16-nhwc") if rank == 2 else ("fp32-nchw",):
             row = Row("check", workload, variant, "train")
-            jobs.append(
-                (
-                    name,
-                    variant,
-                    row.ours(),
-                    (peers.plain if name == "roi_align" else peers.eager)(row),
-                    row.inputs(device),
-                )
-            )
+            jobs.append((name, variant, row.ours(), peers.without_extras(row), row.inputs(device)))
     lines = []
     for name, variant, ours, theirs, inputs in jobs:
         route, errors = _compare(ours, theirs, inputs)

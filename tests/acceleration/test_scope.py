@@ -402,3 +402,14 @@ def test_eight_threads_while_routing_is_on():
         ):
             assert_all_near(results[-1], wanted)
     assert len(launched) > 8 * 20 * 10
+
+
+@both_ways
+def test_channels_last_logits_get_our_copy(way, monkeypatch, own_plans):
+    monkeypatch.setattr("tritonops.acceleration.aten_routes.WORTH_A_COPY", 0)
+    x, grad = randn(2, 5, 3, 4, layout="channels_last").requires_grad_(), randn(2, 5, 3, 4)
+    expected = run(model := Lambda(lambda x: x.log_softmax(1)), [x], grad)
+    with routed(way, model):
+        results = run(model, [x], grad)
+    assert launched == ["restage_kernel"]
+    assert all(torch.equal(a, b) and a.stride() == b.stride() for a, b in zip(results, expected, strict=True))

@@ -4,7 +4,7 @@ from tests.harness import python
 
 KERNELS = "affine_grid gather lrn lrn_repair lrn_scan reduce restage sample sample_backward stencil winners"
 KERNELS += " resize long_resize filter_tables filter_totals deformable deformable_backward roi_align roi_align_backward"
-KERNELS += " loss loss_total loss_gradient"
+KERNELS += " loss loss_total loss_gradient deformable_window walk"
 
 
 @pytest.mark.parametrize(
@@ -40,3 +40,12 @@ def test_changing_levels_box_counts_and_sizes_compile_little():
     output = python("from tests.kernels.compiling import *; count_over_changing_sizes()", interpret=False)
     attention, boxes, resize = map(int, output.splitlines()[-3:])
     assert attention <= 4 and boxes <= 3 and resize <= 6, output
+
+
+def test_a_triton_that_is_set_to_keep_only_binaries(tmp_path):
+    code = """
+from tests.kernels.compiling import *
+with meta_as_gpu():
+    print(Binary.of(next(iter(affine_grid_launches())).compile(90)).name)
+"""
+    assert "affine_grid" in python(code, interpret=False, TRITON_STORE_BINARY_ONLY=1, TRITON_CACHE_DIR=tmp_path)

@@ -6,9 +6,9 @@ import torch
 from tests.harness import DEVICE, assert_near, exact
 from tritonops.bench import peers
 from tritonops.bench.workloads import Row, run
-from tritonops.engines import gather_plan, reduce_tiles, stencil_plan
+from tritonops.engines import filter_plan, gather_plan, reduce_tiles, stencil_plan
 from tritonops.ops.lrn import lrn_plan
-from tritonops.ops.resize import filter_plan, loss_plan
+from tritonops.ops.resize import loss_plan
 from tritonops.ops.sample import deformable, roi, sample_tiles
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import buffers_of
@@ -71,7 +71,7 @@ def test_config(kernel, config, monkeypatch, own_plans):
     inputs = row.inputs(DEVICE)
     if kernel == "sampler":  # a smooth flow, well clear of whole pixels
         inputs[1] = (torch.rand_like(inputs[1]) * 0.4 + 0.3 + (torch.rand_like(inputs[1]) < 0.1)).requires_grad_()
-    peer = (peers.plain if kernel == "roi_align" else peers.eager)(row)
+    peer = peers.without_extras(row)
     doubles = [exact(value).requires_grad_(value.requires_grad) for value in inputs]
     grad = torch.randn_like(peer(*doubles)).to(inputs[0])
     for result, expected in zip(run(row.ours(), inputs, grad), run(peer, doubles, exact(grad)), strict=True):

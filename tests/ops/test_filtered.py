@@ -12,8 +12,8 @@ import tritonops as T
 from tests import reference
 from tests.harness import DEVICE, ON_GPU, assert_near, compare, exact, laid_out, launched, randn, tensor
 from tritonops.bench.workloads import run
-from tritonops.ops.resize import filter_plan
-from tritonops.ops.resize.filter_taps import Filter
+from tritonops.engines import filter_plan
+from tritonops.engines.filter_taps import Filter
 
 FILTERS = [(mode, corners, aa) for mode in ("bilinear", "bicubic") for corners in (False, True) for aa in (False, True)]
 each_filter = pytest.mark.parametrize(("mode", "corners", "antialias"), FILTERS)
@@ -21,7 +21,7 @@ each_filter = pytest.mark.parametrize(("mode", "corners", "antialias"), FILTERS)
 
 @pytest.fixture(params=["on the spot", "from tables"])
 def weights(request, monkeypatch, own_plans):
-    monkeypatch.setattr(filter_plan, "_WORTH_TABLES", 0 if request.param == "from tables" else math.inf)
+    monkeypatch.setattr(filter_plan, "WORTH_TABLES", 0 if request.param == "from tables" else math.inf)
     return request.param
 
 

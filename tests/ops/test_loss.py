@@ -11,7 +11,7 @@ import tritonops as T
 from tests import reference
 from tests.harness import DEVICE, assert_near, assert_same_bits, exact, launched, randn
 from tests.random_cases import compare_loss
-from tritonops.ops.resize import filter_plan
+from tritonops.engines import filter_plan
 
 
 def labels(*shape, classes=3):
@@ -31,7 +31,7 @@ def labels(*shape, classes=3):
     ],
 )
 def test_any_ratio_with_tables(size, resized, corners, monkeypatch, own_plans):
-    monkeypatch.setattr(filter_plan, "_WORTH_TABLES", 0)
+    monkeypatch.setattr(filter_plan, "WORTH_TABLES", 0)
     compare_loss(randn(16, 3, *size), labels(16, *resized), align_corners=corners)
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tritonops as T
+from tests import reference
 from tests.harness import (
     DEVICE,
     ON_GPU,
@@ -224,3 +225,33 @@ def test_windows_that_are_run_time_values(options, window, layout):
     ours, theirs = (lambda x, ops=ops: getattr(ops, name)(x, *window, **options) for ops in (T, F))
     compare(ours, theirs, randn(1, 4, 35, 38, layout=layout).round())
     assert set(launched) == {"reduce_kernel", "gather_kernel"}
+
+
+@pytest.mark.parametrize("layout", ["planar", "channels_last"])
+@pytest.mark.parametrize(("kind", "kernel"), [("max", (7, 6)), ("max", (3, 3, 3)), ("avg", (9, 5))])
+def test_a_large_sliding_window_is_one_launch_each_way(kind, kernel, layout):
+    x = randn(1, 3, *((29, 10) if len(kernel) == 2 else (9, 3, 5)), layout=layout).round()
+    x[0, 0] = -math.inf  # which the padding ties with
+    ones = [1] * len(kernel)
+    arguments = dict(
+        kind=kind, kernel_size=kernel, stride=ones, padding="same_upper", dilation=ones, convention="valid"
+    )
+    compare(lambda x: T.pool(x, **arguments), lambda x: reference.pool(x, **arguments), x, grad_layout=layout)
+    assert launched == ["walk_kernel"] * 2
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ops, x: ops.adaptive_avg_pool2d(x, (10, 3)),
+        lambda ops, x: ops.adaptive_avg_pool2d(x, (31, 7)),
+        lambda ops, x: ops.avg_pool2d(x, 5, 3),
+        lambda ops, x: ops.avg_pool2d(x, (3, 4), (1, 3), (1, 2), ceil_mode=True, count_include_pad=False),
+    ],
+)
+def test_uneven_averages_as_box_filters(call, monkeypatch, own_plans):
+    monkeypatch.setattr("tritonops.engines.filter_plan.WORTH_TABLES", 0)
+    x = randn(6, 8, 24, 14)
+    x[0, 0, 5, 5] = math.inf
+    compare(lambda x: call(T, x), lambda x: call(F, x), x)
+    assert launched[-2:] == ["filter_tables_kernel", "resize_kernel"]

@@ -15,12 +15,15 @@ from tritonops.ops.pad.pad_checks import check_pad
 from tritonops.ops.pool.pool_checks import TORCH_POOLS
 from tritonops.ops.pool.pool_ops import indexed_max, indexed_unpool
 from tritonops.ops.resize.resize_checks import FILTERED, resizing
+from tritonops.ops.sample.restage import NoAttrs, planar_copy
 from tritonops.ops.sample.roi import check_roi_align
 from tritonops.ops.sample.sample_checks import check_affine_grid, check_grid_sample
 from tritonops.ops.sample.sample_ops import gradient_attrs, sample_backward, widening_sample
-from tritonops.runtime.buffers import HALVES
+from tritonops.runtime.buffers import HALVES, dense_strides
 from tritonops.runtime.call import Call, Check
 from tritonops.runtime.devices import autocasts
+
+WORTH_A_COPY = 1 << 22  # elements
 
 
 class Route(NamedTuple):
@@ -32,6 +35,7 @@ class Route(NamedTuple):
     ends_with_indices: bool = False
     level: str = ""
     is_composite: bool = False  # torch's kernel calls other ops, which autocast may change
+    only_prepares: bool = False  # our result is the input of torch's kernel
     saves: bool = True  # its autograd node, or torch's, keeps tensors
     library: str = "aten"
     order: tuple[int, ...] = ()  # of the tensors as the check takes them, where it is not the op's
@@ -173,6 +177,13 @@ def _constant_pad(input: Tensor, amounts: Sequence[int], value: Any = 0) -> Call
     return check_pad(input, amounts, "constant", value)
 
 
+def _planar_logits(input: Tensor, *_: Any) -> Call:
+    """Torch's cross entropy starts with this copy, which for 150 classes takes it four times as long."""
+    is_last = input.dim() > 3 and not input.is_contiguous() and input.stride() == dense_strides(input.shape, True)
+    _require(is_last and input.numel() >= WORTH_A_COPY, "only large channels-last logits gain")
+    return Call(planar_copy, NoAttrs())
+
+
 def _roi_align(input: Tensor, boxes: Tensor, scale: float, height: int, width: int, *rest: Any) -> Call:
     _require(input.dtype == boxes.dtype or autocasts(input), "the dtypes do not match")
     return check_roi_align(input, boxes, (height, width), scale, *rest)
@@ -204,6 +215,7 @@ ROUTES = [
     *_sample_routes("grid_sampler_3d", 3),
     *_sample_routes("cudnn_grid_sampler", 2),
     *(Route("grid_sampler", _recorded_sample, 2, level=level) for level in ("Autocast", "Autograd")),
+    Route("_log_softmax", _planar_logits, only_prepares=True),
     Route("affine_grid_generator", _affine_grid, is_composite=True),
     *(Route("roi_align", _roi_align, 2, level=level, library="torchvision") for level in ("Autocast", "Autograd", "")),
     Route("_roi_align_backward", _roi_align_backward, 2, library="torchvision"),

@@ -25,7 +25,7 @@ from tritonops.runtime.call import Call
 from tritonops.runtime.devices import why_not_ours
 from tritonops.runtime.recording import intercepting, meta_as_gpu
 
-_KERNEL_ROUTES = {route.op: route for route in ROUTES if not route.level}
+_KERNEL_ROUTES = {route.op: route for route in ROUTES if not (route.level or route.only_prepares)}
 _SPATIAL = re.compile(r"pool\dd|upsample_|grid_sampler|pixel_(un)?shuffle|im2col|col2im|pad\dd|roi_|deform_conv")
 
 

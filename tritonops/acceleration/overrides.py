@@ -101,6 +101,8 @@ def _prepare(number: int, settings: tuple[Any, ...], tensors: tuple[Tensor, ...]
         attrs = attrs._replace(channels_last=last)
     count = len(op.inputs)  # a linear op's backward does not read its input
     run = (op.eager if route.level else op.bound)(attrs, route.ordered(tensors)[:count])
+    if route.only_prepares:
+        return lambda x: (getattr(torch.ops.aten, route.op)(run(x)[0], *arguments),)
     if op in (indexed_max, sample_backward):  # aten returns both outputs, and None for a gradient that is not wanted
         return lambda *inputs: (tuple([out if out.numel() else None for out in run(*route.ordered(inputs))]),)
     return run if count == len(tensors) else lambda grad, _input: run(grad)

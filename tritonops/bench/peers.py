@@ -51,6 +51,11 @@ def plain(row: Row) -> Callable[..., Any]:
     return lambda *inputs: op.in_plain_torch(attrs, inputs)[0]
 
 
+def without_extras(row: Row) -> Callable[..., Any]:
+    """`eager`, where torchvision may be missing."""
+    return plain(row) if row.op == "roi_align" else eager(row)
+
+
 def reference(row: Row, device: torch.device) -> Callable[..., Any]:
     """`eager`, for float64 on the CPU. There torch has another rule for nearest scaling, so the map is the GPU's."""
     if row.op != "interpolate" or not row.arguments.get("mode", "nearest").startswith("nearest"):

@@ -19,22 +19,7 @@ LOSS = "interpolate_cross_entropy"
 FUSED = ("deformable_attention", "roi_align", LOSS)
 SAMPLERS = ("grid_sample", "spatial_transformer", "warp")
 _VARIANT = re.compile(f"({'|'.join(DTYPES)})-(nchw|nhwc)(-sliced)?")
-_FIELDS = {
-    "name",
-    "family",
-    "op",
-    "shape",
-    "args",
-    "grid",
-    "variants",
-    "modes",
-    "series",
-    "at",
-    "points",
-    "queries",
-    "boxes",
-    "labels",
-}
+_FIELDS = set("name family op shape args grid variants modes series at points queries boxes sides labels".split())
 
 
 class WorkloadError(ValueError):
@@ -176,9 +161,9 @@ def _points(row: Row, device: Any) -> tuple[Tensor, Tensor]:
 
 
 def _boxes(row: Row, device: Any) -> Tensor:
-    """With sides of 7 to 28 feature pixels, at random places."""
+    """At random places."""
     (batch, _, height, width), count = row.workload["shape"], row.workload.get("boxes", 512)
-    sides = 7 + 21 * torch.rand(count, 2, device=device)
+    sides = torch.empty(count, 2, device=device).uniform_(*row.workload.get("sides", (7, 28)))
     corners = torch.rand(count, 2, device=device) * (torch.tensor([width, height], device=device) - sides)
     images = torch.arange(count, device=device)[:, None] * batch // count
     return torch.cat([images, torch.cat([corners, corners + sides], 1) / row.arguments.get("spatial_scale", 1)], 1)

@@ -9,6 +9,9 @@ from tritonops.engines.indexing import divide
 from tritonops.runtime import compat
 
 INTERPRETED = tl.constexpr(compat.INTERPRETED)
+_WIDEN_PAIR = tl.constexpr(
+    "{.reg .b32 a, b; shl.b32 a, $2, 16; and.b32 b, $2, 0xffff0000; mov.b32 $0, a; mov.b32 $1, b;}"
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,14 @@ def widen(x: tl.tensor) -> tl.tensor:
     if x.dtype.is_floating() and x.dtype != tl.float64:
         x = x.to(tl.float32)
     return x
+
+
+@triton.jit
+def widen_vectors(x: tl.tensor) -> tl.tensor:
+    """`widen` for [lanes, vector]. Triton takes three instructions for two bf16 numbers, where two will do."""
+    if not INTERPRETED and x.dtype == tl.bfloat16 and x.shape[len(x.shape) - 1] > 1:
+        x = tl.inline_asm_elementwise(_WIDEN_PAIR, "=f,=f,r", [x], tl.float32, True, 2)
+    return widen(x)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from tritonops.engines.indexing import Rule, Window
-from tritonops.runtime.buffers import Buffer, memory_order
+from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, memory_order
 from tritonops.runtime.launch import Divisor
 
 SAME = Rule("same")
@@ -40,6 +40,14 @@ def extents_of(counts: Sequence[int]) -> tuple[Divisor, ...]:
 
 def ceil_div(numerator: int, denominator: int) -> int:
     return (numerator + denominator - 1) // denominator
+
+
+def slices_of(buffer: Buffer, programs: int, most: int) -> tuple[int, int]:
+    """(elements per program, in all) to prefetch. Slices over `most` bytes would push each other out of the cache."""
+    vector = VECTOR_BYTES // buffer.dtype.itemsize
+    share = ceil_div(buffer.numel, programs * vector) * vector
+    suits = buffer.is_dense and buffer.aligned and share * buffer.dtype.itemsize <= most
+    return share * suits, buffer.numel // vector * vector
 
 
 def extent_of(rule: Rule) -> int:

@@ -6,6 +6,11 @@ import triton.language as tl
 from tritonops.engines.arithmetic import INTERPRETED
 from tritonops.runtime.compat import has_hopper
 
+_PREFETCH = tl.constexpr(
+    "{.reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;"
+    " @first cp.async.bulk.prefetch.L2.global [$1], $2;}"
+)
+
 
 @triton.jit
 def await_inputs(has_next: tl.tensor) -> None:
@@ -18,6 +23,16 @@ def await_inputs(has_next: tl.tensor) -> None:
         # Earlier programs give the signal by ending. If all gave it here, programs would start at half the rate.
         if (has_next != 0) & (tl.num_programs(0) - tl.program_id(0) <= 2048):
             tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(source: tl.tensor, slices: tl.tuple, program: tl.tensor) -> None:
+    """Asks for a program's whole slice at once, where its loads would wait for memory in turn. See `axes.slices_of`."""
+    if not INTERPRETED and has_hopper() and source is not None:
+        start = program * slices[0]
+        size = tl.minimum(slices[0], slices[1] - start).to(tl.int32) * (source.dtype.element_ty.primitive_bitwidth // 8)
+        if size > 0:
+            tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [source + start, size], tl.int32, False, 1)
 
 
 @triton.jit

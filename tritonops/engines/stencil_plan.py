@@ -4,14 +4,14 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 
 from tritonops.engines.arithmetic import Reduction
 from tritonops.engines.axes import SAME, ceil_div, extent_of, extents_of, type_tag
 from tritonops.engines.indexing import Rule
-from tritonops.engines.stencil_kernel import stencil_kernel
+from tritonops.engines.stencil_kernel import StencilSpec, stencil_kernel
 from tritonops.engines.stencil_spec import Tile, make_spec
 from tritonops.engines.task import Task
 from tritonops.runtime.buffers import HALVES, VECTOR_BYTES
@@ -44,7 +44,13 @@ def fits_stencil(rules: Sequence[Rule], transposed: bool) -> bool:
     return area <= MAX_TAPS * (1 + disjoint)
 
 
-class _Geometry(NamedTuple):
+def compile_seconds(accesses: int, *specs: StencilSpec) -> float:
+    """Roughly. Triton 3.6 walks the whole kernel once per operation for every load and store."""
+    steps = sum(len(spec.program.steps) + sum(map(len, spec.terms)) for spec in specs)
+    return accesses * (12 * accesses + 3 * steps) ** 2 / 1e8
+
+
+class Geometry(NamedTuple):
     """All that a tile depends on. Sizes are not here, so new sizes compile nothing."""
 
     rules: tuple[Rule, ...]
@@ -84,10 +90,8 @@ class _Geometry(NamedTuple):
         return math.prod(spans) * (tile.source_width if self.rules[-1] == SAME else 1)
 
     def compile_seconds(self, tile: Tile) -> float:
-        """Roughly. Triton 3.6 walks the whole kernel once per operation for every load and store."""
         spec = make_spec(128, self.rules, tile, self.reduction, self.transposed, 0)
-        accesses = len(spec.source.widths) * self.sources + len(spec.target.widths) * self.targets
-        return accesses * (12 * accesses + 3 * len(spec.program.steps) + 3 * sum(map(len, spec.terms))) ** 2 / 1e8
+        return compile_seconds(len(spec.source.widths) * self.sources + len(spec.target.widths) * self.targets, spec)
 
     def fits(self, choice: triton.Config) -> bool:
         tile, rows, cols, size = self.tile(choice), *(choice.kwargs[name] for name in ("ROWS", "COLS", "BYTES"))
@@ -107,7 +111,7 @@ class _Geometry(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _rule_of_thumb(geometry: _Geometry) -> triton.Config:
+def _rule_of_thumb(geometry: Geometry) -> triton.Config:
     """Enough windows per lane to share halos and keep loads in flight, within the registers."""
     pooled = [rule for rule in geometry.rules if rule != SAME]
     planar, row_bytes = geometry.rules[-1] != SAME, geometry.vector * geometry.itemsize
@@ -143,7 +147,7 @@ def _rule_of_thumb(geometry: _Geometry) -> triton.Config:
     return choice
 
 
-def _geometry(task: Task) -> _Geometry:
+def geometry_of(task: Task) -> Geometry:
     rules = tuple(task.rules)
     sides = (*task.buffers[:2], task.lp_result), (*task.buffers[2:], task.lp_input)
     sources, targets = (list(filter(None, side)) for side in sides)
@@ -154,23 +158,39 @@ def _geometry(task: Task) -> _Geometry:
         unpooled, pooled = (targets, sources) if task.transposed else (sources, targets)
         vector = max(1, min(VECTOR_BYTES // itemsize, *(buffer.vector for buffer in unpooled)))
         aligned = max(1, min(buffer.vector for buffer in pooled)) >= vector // math.gcd(vector, rules[-1].stride)
-    return _Geometry(rules, task.reduction, task.transposed, len(sources), len(targets), itemsize, vector, aligned)
+    return Geometry(rules, task.reduction, task.transposed, len(sources), len(targets), itemsize, vector, aligned)
+
+
+def shape_class_of(task: Task, geometry: Geometry) -> str:
+    rules, reduction = task.rules, task.reduction
+    window = "x".join("-" if rule == SAME else f"{rule.kernel}/{rule.stride}" for rule in rules)
+    window += " dilated" * any(rule.dilation > 1 for rule in rules)
+    name = f"{'lp' if reduction.power or reduction.root else reduction.kind}{'.T' * task.transposed} {window}"
+    types = type_tag(*task.buffers, task.lp_result, task.lp_input)
+    return f"{name} {types} vector={geometry.vector}{' ragged' * (not geometry.pooled_aligned)}"
+
+
+def accesses_of(task: Task, tile: Tile) -> tuple[list[Any], tuple[Any, ...]]:
+    """(the sizes of the source and the target, the strides of all six tensors), with the tile's alignments."""
+    widths, buffers = (
+        (tile.source_width, tile.target_width if tile.target_aligned else 1),
+        (*task.buffers, task.lp_result, task.lp_input),
+    )
+    sizes = [
+        (*b.shape[:-1], Multiple(b.shape[-1], width))
+        for b, width in zip((task.source, task.target), widths, strict=True)
+    ]
+    return sizes, tuple(
+        strides_for(buffer, widths[side]) for buffer, side in zip(buffers, (0, 0, 1, 1, 0, 1), strict=True)
+    )
 
 
 def add_stencil(plan: Plan, task: Task) -> None:
-    geometry, (rules, source, target, reduction, transposed) = _geometry(task), task[:5]
-    window = "x".join("-" if rule == SAME else f"{rule.kernel}/{rule.stride}" for rule in rules)
-    window += " dilated" * any(rule.dilation > 1 for rule in rules)
-    name = f"{'lp' if reduction.power or reduction.root else reduction.kind}{'.T' * transposed} {window}"
-    buffers = (*task.buffers, task.lp_result, task.lp_input)
-    shape_class = f"{name} {type_tag(*buffers)} vector={geometry.vector}{' ragged' * (not geometry.pooled_aligned)}"
-    choice = plan.choose("stencil", shape_class, CONFIGS, _rule_of_thumb(geometry), geometry.fits)
-    tile = geometry.tile(choice)
+    geometry, (rules, source, target, reduction, transposed) = geometry_of(task), task[:5]
+    choice = plan.choose("stencil", shape_class_of(task, geometry), CONFIGS, _rule_of_thumb(geometry), geometry.fits)
+    tile, buffers = geometry.tile(choice), (*task.buffers, task.lp_result, task.lp_input)
     spec = make_spec(32 * choice.num_warps, geometry.rules, tile, reduction, transposed, task.fill)
-
-    widths = tile.source_width, tile.target_width if tile.target_aligned else 1
-    sizes = [(*b.shape[:-1], Multiple(b.shape[-1], width)) for b, width in zip((source, target), widths, strict=True)]
-    strides = tuple(strides_for(buffer, widths[side]) for buffer, side in zip(buffers, (0, 0, 1, 1, 0, 1), strict=True))
+    sizes, strides = accesses_of(task, tile)
     counts = [ceil_div(size, step) for size, step in zip(target.shape, spec.target.step, strict=True)]
     lanes, radix = math.prod(counts), task.radix and Divisor(task.radix)
     reverse_order = len(plan.steps) % 2  # each pass starts where the last one ended

@@ -4,6 +4,7 @@ We state each argument's type and alignment ourselves. Triton's own rule special
 that happens to be 1 or a multiple of 16, which would compile anew for most new shapes.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -114,7 +115,11 @@ class Source(NamedTuple):
         source = ASTSource(kernel, signature, constants, attrs)
         # Fused multiply-adds are the default until Triton 3.10, and 3.9 warns unless asked for them.
         options = {"num_warps": self.num_warps, "maxnreg": self.registers, "num_stages": 1, "enable_fp_fusion": True}
-        return triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        with contextlib.ExitStack() as settings:
+            if triton.knobs.compilation.store_binary_only:  # we read the parameters from the PTX
+                settings.enter_context(triton.knobs.compilation.scope())
+                triton.knobs.compilation.store_binary_only = False
+            return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 
 
 @functools.cache

@@ -11,9 +11,13 @@ from tritonops.engines.indexing import Rule
 from tritonops.engines.reduce_plan import add_reduce
 from tritonops.engines.stencil_plan import add_stencil, fits_stencil
 from tritonops.engines.task import COPY, Task
+from tritonops.engines.walk_plan import add_walk
+from tritonops.ops.pool.window_filters import add_box_filter
 from tritonops.ops.pool.window_gathers import add_repeat, add_small_bins, add_spread
 from tritonops.runtime.buffers import Buffer, compute_dtype
 from tritonops.runtime.plan import Plan
+
+WALK = 1
 
 
 class Windows(NamedTuple):
@@ -103,7 +107,11 @@ def _passes(task: Task) -> list[list[int]]:
 
 def add_windows(plan: Plan, task: Task) -> None:
     task = task.merged()
-    if (add_repeat if task.transposed else add_small_bins)(plan, task):
+    if (task.transposed and add_repeat(plan, task)) or add_box_filter(plan, task):
+        return
+    if add_walk(plan, task) if WALK == 2 or (WALK and len(_passes(task)) > 1) else False:
+        return
+    if not task.transposed and add_small_bins(plan, task):
         return
     rules, source, target, reduction, transposed, source_codes = task[:6]
     unpooled, pooled = (target, source) if transposed else (source, target)

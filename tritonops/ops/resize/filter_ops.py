@@ -6,8 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tritonops.ops.resize.filter_plan import Axis, add_resize
-from tritonops.ops.resize.filter_taps import Filter
+from tritonops.engines.axes import SAME
+from tritonops.engines.filter_plan import Axis, add_resize, order_in_memory
+from tritonops.engines.filter_taps import Filter
+from tritonops.engines.indexing import Rule
+from tritonops.engines.task import SUM, Task
+from tritonops.ops.pool.pool_plan import add_windows
 from tritonops.runtime.buffers import Layout, compute_dtype
 from tritonops.runtime.op import LinearOp, Tensors
 from tritonops.runtime.plan import Plan
@@ -31,6 +35,12 @@ def resized_axes(attrs: Filtering, lengths: Sequence[int], sizes: Sequence[int],
     return [Axis.of(*axis, filter, dtype) for axis in zip(lengths, sizes, attrs.factors, strict=True)]
 
 
+def _halves(axis: Axis) -> bool:
+    """Whether it is the mean of each pair, which pooling's kernels do at the floor."""
+    is_plain = not (axis.filter.cubic or axis.filter.antialias or axis.filter.align_corners)
+    return is_plain and axis.step == 2 and 2 * axis.size <= axis.length < 1 << 23
+
+
 class FilteredResize(LinearOp):
     Attrs = Filtering
     tags = (torch.Tag.flexible_layout,)
@@ -45,7 +55,14 @@ class FilteredResize(LinearOp):
         axes = resized_axes(attrs, original.shape[first:], resized.shape[first:], source.dtype)
         # As in torch, a call that keeps every size is a copy, whatever its scale factors.
         kept = [a.length == a.size and (a.step == 1 or a.size == 1 or source.shape == target.shape) for a in axes]
-        add_resize(plan, {first + i: axis for i, axis in enumerate(axes) if not kept[i]}, source, target)
+        changed = {first + i: axis for i, axis in enumerate(axes) if not kept[i]}
+        if changed and all(map(_halves, changed.values())) and source.dtype == target.dtype != torch.uint8:
+            order = order_in_memory(target)
+            pairs = [Rule("window", 2, 2) if place in changed else SAME for place in order]
+            task = Task(pairs, source.permute(order), target.permute(order), SUM, attrs.transposed)
+            add_windows(plan, task._replace(scale=0.5 ** len(changed)))
+        else:
+            add_resize(plan, changed, source, target)
 
     def plain(self, attrs: Filtering, *tensors: Tensor) -> Tensors:
         (x,), rank = tensors, len(attrs.size)

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 
 from tritonops.engines.arithmetic import exp2, log2, narrow, widen
+from tritonops.engines.filter_taps import Filter, position_of, window_start
 from tritonops.engines.hopper import await_inputs
 from tritonops.engines.indexing import offset_of, program_lanes, unravel
-from tritonops.ops.resize.filter_taps import Filter, position_of, window_start
 
 _LOWEST = tl.constexpr(-1e30)  # stands for -inf, which a blend would turn into NaN
 _HOPELESS = tl.constexpr(1e20)  # a loss past this came from _LOWEST

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tritonops.engines.axes import ceil_div, extents_of, type_tag
+from tritonops.engines.filter_plan import Axis, add_tables
+from tritonops.engines.filter_taps import Filter
 from tritonops.engines.gather_plan import made_dense
-from tritonops.ops.resize.filter_plan import Axis, add_tables
-from tritonops.ops.resize.filter_taps import Filter
 from tritonops.ops.resize.loss_kernels import LossSpec, loss_gradient_kernel, loss_kernel, loss_total_kernel
 from tritonops.ops.sample.restage import add_restage, flat_image
 from tritonops.runtime.buffers import Buffer, compute_dtype, dense_strides
@@ -43,7 +43,7 @@ def _as_volume(buffer: Buffer, leading: int, rank: int) -> Buffer:
 class _Launches:
     """What both directions share."""
 
-    def __init__(self, plan: Plan, attrs: Loss, default: Any) -> None:
+    def __init__(self, plan: Plan, attrs: Loss) -> None:
         logits, labels, weights = plan.inputs[:3]
         self.rank, self.classes = len(labels.shape) - 1, logits.shape[1]
         self.logits, self.labels = _as_volume(logits, 2, self.rank), _as_volume(labels, 1, self.rank)
@@ -60,7 +60,7 @@ class _Launches:
 
         name = f"{plan.name.partition('::')[2]} {type_tag(logits)} last={attrs.channels_last}"
         name += f" rows={min(self.most[1], 8)} classes={min(self.classes, 64).bit_length()}"
-        choice = plan.choose("loss", name, CONFIGS, default).kwargs
+        choice = plan.choose("loss", name, CONFIGS, config(ROWS=4, CLASSES=8)).kwargs
         rows = min(choice["ROWS"], 1 << (self.most[1] - 1).bit_length())
         classes = ceil_div(self.classes, ceil_div(self.classes, choice["CLASSES"]))
         blends = [axis.length != axis.size for axis in axes]
@@ -68,7 +68,7 @@ class _Launches:
 
 
 def add_loss(plan: Plan, attrs: Loss) -> None:
-    call, (loss, log_sums, factors) = _Launches(plan, attrs, config(ROWS=8, CLASSES=4)), plan.outputs
+    call, (loss, log_sums, factors) = _Launches(plan, attrs), plan.outputs
     logits, spec, (batch, depth, height, width) = call.logits, call.spec, call.labels.shape
     if attrs.channels_last and call.classes > 8 and spec.rows > 1 and flat_image(plan.inputs[0]):
         planar = plan.empty(plan.inputs[0].shape, logits.dtype)  # or each load would touch a cache line per pixel
@@ -86,7 +86,7 @@ def add_loss(plan: Plan, attrs: Loss) -> None:
 
 
 def add_loss_gradient(plan: Plan, attrs: Loss) -> None:
-    call, (log_sums, factors, grad) = _Launches(plan, attrs, config(ROWS=4, CLASSES=8)), plan.inputs[3:]
+    call, (log_sums, factors, grad) = _Launches(plan, attrs), plan.inputs[3:]
     result, (batch, _, depth, height, width) = _as_volume(plan.outputs[0], 2, call.rank), call.logits.shape
     spec = dataclasses.replace(call.spec, classes_last=attrs.channels_last)
     across = [ceil_div(call.classes, spec.classes), width][:: -1 if spec.classes_last else 1]

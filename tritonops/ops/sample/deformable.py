@@ -36,14 +36,16 @@ from tritonops.runtime.op import Op, Tensors, wants_higher_order
 from tritonops.runtime.plan import Plan, config
 
 MOST_LEVELS = 64
-# BYTES: of a lane's vector. RUN: points per turn of the loop. WIDTH: of a program's tile of queries, or 0 for a row.
+# A lane holds at most VECTORS vectors of BYTES. RUN: points per turn of the loop.
 CONFIGS = [
-    config(warps, BYTES=size, RUN=run, WIDTH=width)
-    for size, run in ((16, 4), (16, 2), (16, 1), (8, 4), (8, 2))
-    for warps in (4, 8, 16)
-    for width in (0, 8)
+    config(warps, BYTES=size, VECTORS=vectors, RUN=run)
+    for size, vectors in ((16, 2), (16, 1), (8, 1))
+    for run in (2, 4)
+    for warps in (2, 4, 8)
 ]
-WINDOW_CONFIGS = [config(warps, ROWS=rows) for warps in (1, 2) for rows in (1, 2, 4)]
+WINDOW_CONFIGS = [
+    config(1, QUERIES=q, ROWS=rows, REGISTERS=r) for q in (32, 64) for rows in (1, 2) for r in (128, 168, 255)
+]
 
 
 class Levels(NamedTuple):
@@ -106,15 +108,17 @@ class _Launches:
         widest = math.gcd(channels, VECTOR_BYTES // itemsize)
         name = f"{plan.name.partition('::')[2]} {type_tag(self.value)} vector={widest} run={math.gcd(points, 4)}"
         name += " pixels" * (queries == pixels)
-        choice = plan.choose("deformable", name, CONFIGS, config(8, BYTES=16, RUN=4, WIDTH=8))
+        vectors = 2 if channels * itemsize >= 128 and not (scatters and not self.has_windows) else 1
+        choice = plan.choose("deformable", name, CONFIGS, config(BYTES=16, VECTORS=vectors, RUN=4))
         vector, run = max(1, min(widest, choice.kwargs["BYTES"] // itemsize)), math.gcd(points, choice.kwargs["RUN"])
         parts, self.warps = triton.next_power_of_2(channels // vector), choice.num_warps
-        count = max(1, 32 * self.warps // parts)
-        width = min(choice.kwargs["WIDTH"], count) if queries == pixels else 0
-        interpolant = interpolant_of("bilinear", "zeros", (0, 0), in_pixels=True)
-        self.spec = DeformableSpec(interpolant, count, width, parts, vector, run)
-        levels, tiles = _levels(attrs, (count // width, width) if width else (1, 1))
-        self.counts = batch, heads, tiles if width else ceil_div(queries, count)
+        vectors = min(parts, choice.kwargs["VECTORS"]) if parts * vector == channels else 1
+        interpolant, count = (
+            interpolant_of("bilinear", "zeros", (0, 0), in_pixels=True),
+            max(1, 32 * self.warps * vectors // parts),
+        )
+        self.spec = DeformableSpec(interpolant, count, parts // vectors, vectors, vector, run)
+        self.counts, levels = (batch, heads, ceil_div(queries, count)), _levels(attrs, (1, 1))[0]
         sizes = queries, heads, Multiple(channels, vector), points
         self.arguments = sizes, extents_of(self.counts), strides_for(self.value, vector), levels
 
@@ -122,14 +126,24 @@ class _Launches:
         self.plan.launch(kernel, math.prod(self.counts), self.warps, buffers, (*self.arguments, *arguments), self.spec)
 
     def launch_windows(self, grad: Buffer, sums: Buffer | None, scattered: Sums, taken: Buffer) -> None:
-        choice = self.plan.choose("deformable_window", type_tag(grad), WINDOW_CONFIGS, config(2, ROWS=2))
-        queries, points = 32 * choice.num_warps, self.attrs.points[0]
+        choice = self.plan.choose(
+            "deformable_window", type_tag(grad), WINDOW_CONFIGS, config(1, QUERIES=32, ROWS=1, REGISTERS=168)
+        )
+        queries, points = choice.kwargs["QUERIES"], self.attrs.points[0]
         levels, tiles = _levels(self.attrs, (queries // TILE_WIDTH.value, TILE_WIDTH.value))
         channels, counts = max(16, triton.next_power_of_2(self.value.shape[3])), (*self.counts[:2], tiles, len(levels))
         spec = WindowSpec(queries, points, math.gcd(points, 4), channels, choice.kwargs["ROWS"])
         buffers = grad, *self.coordinates, sums, scattered.peaks, taken
         arguments = self.arguments[0], extents_of(counts), levels, scattered.precision
-        self.plan.launch(deformable_window_kernel, math.prod(counts), choice.num_warps, buffers, arguments, spec)
+        self.plan.launch(
+            deformable_window_kernel,
+            math.prod(counts),
+            choice.num_warps,
+            buffers,
+            arguments,
+            spec,
+            registers=choice.kwargs["REGISTERS"],
+        )
 
 
 class Deformable(Op):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from tritonops.engines.arithmetic import narrow, widen
+from tritonops.engines.arithmetic import narrow, widen, widen_vectors
 from tritonops.engines.hopper import await_inputs
 from tritonops.engines.indexing import unravel
 from tritonops.engines.patch_kernels import columns_of, run_of
@@ -17,8 +17,8 @@ from tritonops.ops.sample.taps import Interpolant, axis_taps, interpolate, sprea
 class DeformableSpec:
     interpolant: Interpolant
     queries: int  # per program
-    width: int  # of their tile, if they are the levels' pixels; or else 0
     parts: int  # lanes per query
+    vectors: int  # per lane, which share the work on taps
     vector: int
     run: int  # points whose locations and weights one load takes
 
@@ -36,30 +36,16 @@ def level_of(number: tl.tensor, levels: tl.tuple, FIELD: tl.constexpr) -> tl.tup
 
 
 @triton.jit
-def queries_of(
-    block: tl.tensor, place: tl.tensor, queries: tl.tensor, levels: tl.tuple, COUNT: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tuple:
-    """(the query at each place of a block, whether there is one). A tile's queries share more taps than a row's."""
-    if WIDTH == 0:
-        query = block * COUNT + place
-        real = query < queries
-    else:
-        _, height, width, first_pixel, first_tile = level_of(block, levels, 4)
-        tile, across = block - first_tile, tl.cdiv(width, WIDTH)
-        y, x = tile // across * (COUNT // WIDTH) + place // WIDTH, tile % across * WIDTH + place % WIDTH
-        query, real = first_pixel + y * width + x, (y < height) & (x < width)
-    return tl.minimum(query, queries - 1), real
-
-
-@triton.jit
-def _lanes(sizes: tl.tuple, extents: tl.tuple, levels: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """(sample, head, each lane's place among all (sample, query, head), its first channel, whether it is real)."""
+def _lanes(sizes: tl.tuple, extents: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
+    """(sample, head, each lane's place among all (sample, query, head), its vectors' first channels, if it is real)."""
     queries, heads, channels, _ = sizes
     sample, head, block = unravel(tl.program_id(0).to(queries.dtype), extents)
     lane = tl.arange(0, SPEC.queries * SPEC.parts)[:, None]
-    query, real = queries_of(block, lane // SPEC.parts, queries, levels, SPEC.queries, SPEC.width)
-    row, channel = (sample * queries + query) * heads + head, lane % SPEC.parts * SPEC.vector
-    return sample, head, row, channel, real & (channel < channels)
+    query, firsts = block * SPEC.queries + lane // SPEC.parts, ()
+    for i in tl.static_range(SPEC.vectors):  # neighbouring queries start in different banks of the cache
+        firsts += (((query + i) % SPEC.vectors * SPEC.parts + lane % SPEC.parts) * SPEC.vector,)
+    row = (sample * queries + tl.minimum(query, queries - 1)) * heads + head
+    return sample, head, row, firsts, (query < queries) & (firsts[0] < channels)
 
 
 @triton.jit
@@ -95,21 +81,27 @@ def deformable_kernel(
     SPEC: tl.constexpr,
 ) -> None:
     await_inputs(has_next)
-    sample, head, row, first_channel, real = _lanes(sizes, extents, levels, SPEC)
-    channel = first_channel + tl.arange(0, SPEC.vector)[None, :]
-    pixels = value + sample * strides[0] + head * strides[2] + channel * strides[3]
-    total, point = widen(tl.zeros(channel.shape, value.dtype.element_ty)), tl.zeros_like(sample)
+    sample, head, row, firsts, real = _lanes(sizes, extents, SPEC)
+    channels = [start + tl.arange(0, SPEC.vector)[None, :] for start in firsts]
+    zero, point = widen(tl.zeros(channels[0].shape, value.dtype.element_ty)), tl.zeros_like(sample)
+    totals = [zero for _ in channels]
+    pixels = [value + sample * strides[0] + head * strides[2] + channel * strides[3] for channel in channels]
     while point < sizes[3]:
         first = tl.multiple_of(row * sizes[3] + point, (SPEC.run, SPEC.run))
-        places = load_run(locations + 2 * first, 2 * SPEC.run, total.dtype)
-        shares = load_run(weights + first, SPEC.run, total.dtype)
+        places = load_run(locations + 2 * first, 2 * SPEC.run, zero.dtype)
+        shares = load_run(weights + first, SPEC.run, zero.dtype)
         for i in tl.static_range(SPEC.run):
             axes, taps = _point_taps(places[2 * i], places[2 * i + 1], level_of(point + i, levels, 0), real, SPEC)
             factors = spread(shares[i], axes)
             for tap in tl.static_range(4):
-                total += widen(tl.load(pixels + taps[tap][0] * strides[1], taps[tap][1], 0)) * factors[tap]
+                added = ()
+                for j in tl.static_range(SPEC.vectors):
+                    found = widen_vectors(tl.load(pixels[j] + taps[tap][0] * strides[1], taps[tap][1], 0))
+                    added += (totals[j] + found * factors[tap],)
+                totals = added
         point += SPEC.run
-    tl.store(target + row * sizes[2] + channel, narrow(total, target.dtype.element_ty), real)
+    for j in tl.static_range(SPEC.vectors):
+        tl.store(target + row * sizes[2] + channels[j], narrow(totals[j], target.dtype.element_ty), real)
 
 
 @triton.jit
@@ -147,17 +139,18 @@ def deformable_backward_kernel(
     SPEC: tl.constexpr,
 ) -> None:
     await_inputs(has_next)
-    sample, head, row, first_channel, real = _lanes(sizes, extents, levels, SPEC)
-    channel = first_channel + tl.arange(0, SPEC.vector)[None, :]
-    pulled = widen(tl.load(grad + row * sizes[2] + channel, real, 0))
+    sample, head, row, firsts, real = _lanes(sizes, extents, SPEC)
+    channels = [start + tl.arange(0, SPEC.vector)[None, :] for start in firsts]
+    pulled = [widen(tl.load(grad + row * sizes[2] + channel, real, 0)) for channel in channels]
+    REAL: tl.constexpr = pulled[0].dtype
     is_first = real & (tl.arange(0, SPEC.queries * SPEC.parts)[:, None] % SPEC.parts == 0)
     ATOMIC: tl.constexpr = min(SPEC.vector, 4)  # the most that one takes
-    summed, pulls = (sample * pixel_count * sizes[1] + head) * sizes[2] + first_channel, columns_of(pulled)
+    summed, pulls = (sample * pixel_count * sizes[1] + head) * sizes[2], [columns_of(part) for part in pulled]
     point = tl.zeros_like(sample)
     while point < sizes[3]:
         first = tl.multiple_of(row * sizes[3] + point, (SPEC.run, SPEC.run))
-        places = load_run(locations + 2 * first, 2 * SPEC.run, pulled.dtype)
-        shares = load_run(weights + first, SPEC.run, pulled.dtype)
+        places = load_run(locations + 2 * first, 2 * SPEC.run, REAL)
+        shares = load_run(weights + first, SPEC.run, REAL)
         if taken is not None:
             flags = load_run(taken + first, SPEC.run, tl.int8)
         weight_grads, place_grads = (), ()
@@ -165,22 +158,26 @@ def deformable_backward_kernel(
             level = level_of(point + i, levels, 0)
             axes, taps = _point_taps(places[2 * i], places[2 * i + 1], level, real, SPEC)
             if locations_grad is not None or weights_grad is not None:
-                pixels, products = value + sample * strides[0] + head * strides[2] + channel * strides[3], ()
+                pixels, products = value + sample * strides[0] + head * strides[2], ()
                 for tap in tl.static_range(4):
-                    found = widen(tl.load(pixels + taps[tap][0] * strides[1], taps[tap][1], 0))
-                    products += (tl.sum(found * pulled, 1, keep_dims=True),)
+                    for j in tl.static_range(SPEC.vectors):
+                        found = tl.load(pixels + channels[j] * strides[3] + taps[tap][0] * strides[1], taps[tap][1], 0)
+                        terms = widen_vectors(found) * pulled[j] if j == 0 else terms + widen_vectors(found) * pulled[j]  # noqa: F821
+                    products += (tl.sum(terms, 1, keep_dims=True),)
                 weight_grads += (_query_sum(interpolate(products, axes, -1), SPEC),)
                 for axis in tl.static_range(1, -1, -1):
-                    slope = interpolate(products, axes, axis) * shares[i] * level[1 + axis].to(pulled.dtype)
+                    slope = interpolate(products, axes, axis) * shares[i] * level[1 + axis].to(REAL)
                     place_grads += (_query_sum(slope, SPEC),)
             if sums is not None or peaks is not None:
                 factors = spread(shares[i], axes)
                 for tap in tl.static_range(4):
                     offset = taps[tap][0] * (sizes[1] * sizes[2])
                     is_left = taps[tap][1] if taken is None else taps[tap][1] & (flags[i] == 0)
-                    for part in tl.static_range(0, SPEC.vector, ATOMIC):
-                        place, term = summed + part + tl.arange(0, ATOMIC)[None, :], run_of(pulls[part : part + ATOMIC])
-                        add_tap(sums, peaks, place, offset, term * factors[tap], is_left, precision, True)
+                    for j in tl.static_range(SPEC.vectors):
+                        for k in tl.static_range(0, SPEC.vector, ATOMIC):
+                            place = summed + firsts[j] + k + tl.arange(0, ATOMIC)[None, :]
+                            term = run_of(pulls[j][k : k + ATOMIC]) * factors[tap]
+                            add_tap(sums, peaks, place, offset, term, is_left, precision, True)
         if weights_grad is not None:
             _store_run(weights_grad + first, weight_grads, is_first)
         if locations_grad is not None:

@@ -13,7 +13,7 @@ from tritonops.engines.arithmetic import INTERPRETED, widen
 from tritonops.engines.hopper import await_inputs
 from tritonops.engines.indexing import unravel
 from tritonops.engines.patch_kernels import run_of
-from tritonops.ops.sample.deformable_kernels import level_of, load_run, queries_of
+from tritonops.ops.sample.deformable_kernels import level_of, load_run
 from tritonops.ops.sample.scatter import add_tap
 
 TILE_WIDTH = tl.constexpr(8)
@@ -28,6 +28,17 @@ class WindowSpec:
     run: int
     channels: int  # padded to a tile
     rows: int  # of the window, per product
+
+
+@triton.jit
+def _tile_queries(tile: tl.tensor, levels: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
+    """(the query at each place of a tile, whether there is one)."""
+    _, height, width, first_pixel, first_tile = level_of(tile, levels, 4)
+    number, across, place = tile - first_tile, tl.cdiv(width, TILE_WIDTH), tl.arange(0, COUNT)[:, None]
+    y = number // across * (COUNT // TILE_WIDTH) + place // TILE_WIDTH
+    x = number % across * TILE_WIDTH + place % TILE_WIDTH
+    real = (y < height) & (x < width)
+    return tl.where(real, first_pixel + y * width + x, 0), real
 
 
 @triton.jit
@@ -76,7 +87,7 @@ def deformable_window_kernel(
     await_inputs(has_next)
     queries, heads, channels, points = sizes
     sample, head, block, number = unravel(tl.program_id(0).to(queries.dtype), extents)
-    query, real = queries_of(block, tl.arange(0, SPEC.queries)[:, None], queries, levels, SPEC.queries, TILE_WIDTH)
+    query, real = _tile_queries(block, levels, SPEC.queries)
     row, channel = (sample * queries + query) * heads + head, tl.arange(0, SPEC.channels)[None, :]
     _, height, width, first_pixel, _ = level_of(number * SPEC.points, levels, 0)
     first = tl.multiple_of(row * points + number * SPEC.points, (SPEC.run, SPEC.run))

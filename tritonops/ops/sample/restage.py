@@ -1,6 +1,7 @@
 """Copies between the sampler's working layout and type and the caller's."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,9 @@ from tritonops.engines.axes import ceil_div
 from tritonops.engines.hopper import await_inputs
 from tritonops.engines.indexing import divide
 from tritonops.ops.sample.scatter import read_fixed_point
-from tritonops.runtime.buffers import Buffer, compute_dtype, dense_strides
+from tritonops.runtime.buffers import Buffer, Layout, compute_dtype, dense_strides
 from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for
+from tritonops.runtime.op import Op
 from tritonops.runtime.plan import Plan
 
 
@@ -76,6 +78,26 @@ def add_restage(
     sizes = tuple(Multiple(size, 1 if size % 8 else 8) for size in (pixels, channels))
     arguments = (sizes, tuple(map(Divisor, tiles)), tuple(map(strides, images)), precision)
     plan.launch(restage_kernel, samples * math.prod(tiles), 4, (source, peaks, target), arguments, tile)
+
+
+class NoAttrs(NamedTuple):
+    pass
+
+
+class PlanarCopy(Op):
+    """Of a dense channels-last tensor."""
+
+    Attrs = NoAttrs
+    differentiable = 0
+
+    def results(self, attrs: NoAttrs, *tensors: Any) -> Sequence[Layout]:
+        return (Layout(tuple(tensors[0].shape), tensors[0].dtype),)
+
+    def build(self, plan: Plan, attrs: NoAttrs) -> None:
+        add_restage(plan, plan.inputs[0], plan.outputs[0])
+
+
+planar_copy = PlanarCopy("planar_copy")
 
 
 class Sums(NamedTuple):

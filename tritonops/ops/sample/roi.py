@@ -29,7 +29,7 @@ from tritonops.runtime.launch import Divisor, Multiple, strides_for
 from tritonops.runtime.op import Op, Tensors
 from tritonops.runtime.plan import Plan, config
 
-SHARES = 4
+WORTH = 16
 MOST_BINS, MOST_SAMPLES = 4096, 64  # per axis: of a box, and of a bin
 # PARTS threads share a bin or a pixel, and each holds a vector in each of TILES tiles of channels.
 CONFIGS = [
@@ -63,13 +63,13 @@ def _add_roi_align(plan: Plan, attrs: Boxes) -> None:
     (source, boxes), (target,), back = plan.inputs, plan.outputs, attrs.transposed
     channels, count = source.shape[1], boxes.shape[0]
     # A copy of the images pays only if the boxes read a fair part of them.
-    is_worth_staging = back or 16 * count * math.prod(attrs.size) >= math.prod(attrs.images)
+    is_worth_staging = back or WORTH * count * math.prod(attrs.size) >= math.prod(attrs.images)
     source = _channels_together(plan, source) if is_worth_staging else source
     vector = math.gcd(channels, VECTOR_BYTES // (compute_dtype(source.dtype) if back else source.dtype).itemsize)
     needed = min(triton.next_power_of_2(ceil_div(channels, 8 * vector)), 8)
     name = f"{'backward' if back else 'forward'} {type_tag(source)} vector={vector} tiles={needed}"
     name += " channels-last" * attrs.channels_last
-    default = config(PARTS=8, TILES=min(needed, 8 if back else 4))
+    default = config(PARTS=8, TILES=min(needed, 8 if back and source.dtype.itemsize < 4 else 4))
     choice = plan.choose(
         "roi_align", name, CONFIGS, default, lambda c: c.kwargs["PARTS"] * c.kwargs["TILES"] <= 8 * needed
     )
@@ -85,7 +85,7 @@ def _add_roi_align(plan: Plan, attrs: Boxes) -> None:
     sizes = attrs.images[0], attrs.images[1:], attrs.size, attrs.ratio
     arguments = sizes, Multiple(channels, vector), (strides[0], boxes.strides, strides[1]), attrs.scale
     if back:
-        shares = max(SHARES, min(64, 8192 // count))
+        shares = max(12, min(64, 8192 // count))
         for written in [None] * bool(sums.peaks) + [sums.sums]:
             buffers, numbers = (source, boxes, written, sums.peaks), (*arguments, Divisor(shares), sums.precision)
             plan.launch(roi_align_backward_kernel, count * shares, choice.num_warps, buffers, numbers, spec)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from tritonops.engines.arithmetic import narrow, widen
+from tritonops.engines.arithmetic import narrow, widen_vectors
 from tritonops.engines.hopper import await_inputs
 from tritonops.engines.indexing import program_lanes, unravel
 from tritonops.ops.sample.scatter import add_tap, image_pointers
@@ -87,7 +87,8 @@ def _with_weighted(
     added = ()
     for i in tl.static_range(len(tiles)):
         added += (
-            totals[i] + widen(tl.load(pixels + tiles[i] * channels[1], mask & (tiles[i] < channels[0]), 0)) * weight,
+            totals[i]
+            + widen_vectors(tl.load(pixels + tiles[i] * channels[1], mask & (tiles[i] < channels[0]), 0)) * weight,
         )
     return added
 

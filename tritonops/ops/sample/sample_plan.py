@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tritonops.engines.axes import SAME, WHOLE, ceil_div, extents_of
+from tritonops.engines.axes import SAME, WHOLE, ceil_div, extents_of, slices_of
 from tritonops.engines.reduce_plan import add_reduce
 from tritonops.engines.task import SUM, Task
 from tritonops.ops.sample.coordinates import Coordinates, affine_grid_kernel
@@ -17,7 +17,7 @@ from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for
 from tritonops.runtime.plan import Plan
 
 _ENOUGH_PROGRAMS = 2048
-STAGE = 1
+_PREFETCHED_BYTES = 16 << 10  # per program and image
 
 
 def _pixel_layout(
@@ -74,14 +74,18 @@ class _Launches:
         self.samples, self.channels, *self.input_size = x.shape
         vector = math.gcd(self.channels, VECTOR_BYTES // x.dtype.itemsize)
         last = is_channels_last_strides(x.shape, x.strides)
-        # Random taps read whole sectors if channels lie together. That pays for a transposed copy
-        # once samples outnumber pixels, or sooner if the grid is a list of points and so not smooth.
-        is_list = attrs.source == "grid" and 1 in attrs.size
-        dense = math.prod(attrs.size) >= (0.25 if is_list else 2) * math.prod(self.input_size) * STAGE
+        rank = len(attrs.size)
+        taps, density = len(WEIGHTS[attrs.mode]) ** rank, math.prod(attrs.size) / math.prod(self.input_size)
+        # A thin grid is a list of points, and so not smooth. Random taps read whole sectors if channels lie together,
+        # which soon pays for a transposed copy; a smooth grid needs more samples than pixels.
+        is_list = attrs.source == "grid" and (
+            1 in attrs.size or 8 * min(attrs.size) <= max(attrs.size) and min(attrs.size) <= 8
+        )
+        dense = density * taps >= (0.05 if scatters else 0.125) * x.dtype.itemsize if is_list else density >= 2
         self.staged = not last and dense and self.channels >= 8 and vector >= 4 and flat_image(x) is not None
         layout = "staged" if self.staged else "channels-last" if last else "planar"
-        rank = len(attrs.size)
-        self.choice = choose_tile(plan, x, layout, name, attrs, len(WEIGHTS[attrs.mode]) ** rank, scatters)
+        layout = "scattered" if layout == "planar" and is_list and self.channels > 4 else layout
+        self.choice = choose_tile(plan, x, layout, name, attrs, taps, scatters)
         sizes = self.choice.kwargs
         self.across = "PIXELS" in sizes
         self.width = min(vector, sizes["CHANNELS"]) if self.across else 1
@@ -94,6 +98,7 @@ class _Launches:
         tile = sizes["CHANNELS"], self.across, samples_across, bool(sizes["MERGE"])
         self.spec = SamplerSpec(where, interpolant, *tile)
         self.layout, self.programs = _pixel_layout(where, self.samples, attrs.size, attrs.source == "theta")
+        self.prefetches = last and not is_list and density == 1 and (self.across or name == "forward")
         # Shares cost a backward its partial sums. A planar forward gains from them for longer.
         enough = _ENOUGH_PROGRAMS * (4 if name == "forward" and not self.across else 1)
         self.shares = max(1, min(enough // self.programs, self.channels // (2 * sizes["CHANNELS"])))
@@ -111,6 +116,13 @@ class _Launches:
         image = image.in_memory_order(True)
         return strides_for(image, self.width) if self.across else image.strides
 
+    def slices(self, *images: Buffer | None) -> tuple[Any, ...]:
+        """A warp that keeps the size reads each image about in the order of its programs."""
+        most = _PREFETCHED_BYTES * (self.prefetches and self.shares == 1)
+        return tuple(
+            slices_of(image.in_memory_order(True), self.programs, most) if image else (0, 0) for image in images
+        )
+
     def launch(self, kernel: Any, buffers: Sequence[Buffer | None], *arguments: Any) -> None:
         channels = Static(self.channels) if self.channels <= 4 else Multiple(self.channels, self.width)
         arguments = (self.layout, tuple(self.input_size), channels, *arguments)
@@ -125,7 +137,7 @@ def add_sample(plan: Plan, attrs: Sampling) -> None:
     launches = _Launches(plan, x, target, attrs, "forward", False)
     x = launches.stage(x)
     strides = (launches.strides(x), _coordinate_strides(coordinates, attrs.source), launches.strides(target))
-    launches.launch(sample_kernel, (x, coordinates, target), strides)
+    launches.launch(sample_kernel, (x, coordinates, target), strides, launches.slices(x))
 
 
 def add_sample_backward(plan: Plan, attrs: Sampling) -> None:
@@ -160,7 +172,9 @@ def add_sample_backward(plan: Plan, attrs: Sampling) -> None:
         where, moves = _coordinate_strides(coordinates, attrs.source), _coordinate_strides(shares, attrs.source, True)
         strides = (launches.strides(grad), launches.strides(read), where, launches.strides(sums or peaks), moves)
         buffers = (grad, read, coordinates, sums, shares, peaks)
-        launches.launch(sample_backward_kernel, buffers, strides, share_stride, precision)
+        launches.launch(
+            sample_backward_kernel, buffers, strides, launches.slices(grad, read, sums), share_stride, precision
+        )
 
     if deterministic:
         launch(None, None, None)

@@ -42,10 +42,10 @@ class Sampling(NamedTuple):
 def choose_tile(
     plan: Plan, x: Buffer, layout: str, name: str, attrs: Sampling, taps: int, scatters: bool
 ) -> triton.Config:
-    """layout: "planar", "channels-last", or "staged" for a planar input copied to channels-last."""
+    """layout: "planar", "channels-last", "staged" (planar, copied to channels-last) or "scattered" (a list)."""
     channels, tall = x.shape[1], attrs.size[-2] >= 16
     covering = min(triton.next_power_of_2(channels), 64)
-    by_channel = layout != "planar" and channels >= 4
+    by_channel = layout in ("channels-last", "staged") and channels >= 4
     merges = scatters and attrs.mode == "bilinear"
 
     def fits(choice: triton.Config) -> bool:
@@ -67,6 +67,8 @@ def choose_tile(
         width = min(covering, 32)
         held = 1024 if rows == 1 and taps <= 4 and name == "forward" else 512
         default = config(CHANNELS=width, PIXELS=held // width, ROWS=rows, MERGE=int(merges and rows > 1))
+    elif layout == "scattered":  # one plane at a time stays in the cache
+        default = config(CHANNELS=1, ROWS=1, MERGE=int(merges))
     else:
         default = config(CHANNELS=min(covering, 4), ROWS=rows, MERGE=int(merges))
     kind = f"{name} {attrs.source} {attrs.mode} {len(attrs.size)}d {layout}"

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from tritonops.engines.arithmetic import narrow, widen
-from tritonops.engines.hopper import await_inputs
-from tritonops.engines.indexing import divide, offset_of, program_lanes, unravel
+from tritonops.engines.arithmetic import narrow, widen, widen_vectors
+from tritonops.engines.filter_taps import Filter, group_weights, is_real, tap_weight, window_start
+from tritonops.engines.hopper import await_inputs, prefetch
+from tritonops.engines.indexing import offset_of, program_lanes, unravel
 from tritonops.engines.patch_kernels import columns_of
-from tritonops.ops.resize.filter_taps import Filter, group_weights, is_real, tap_weight, window_start
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,10 @@ def _resized_row(
     row, values = tl.multiple_of(window + offset, BYTES) if SPEC.run > 1 else window + offset, ()
     for i in tl.static_range(0, len(taps), SPEC.run):
         if SPEC.run == 1:
-            values += (tl.load(row + taps[i][0]),)
+            found = tl.load(row + taps[i][0])
+            values += (found if SPEC.is_flat else widen_vectors(found),)
         else:
-            run = columns_of(tl.load((row + taps[i][0])[:, None] + tl.arange(0, SPEC.run)[None, :]))
+            run = columns_of(widen_vectors(tl.load((row + taps[i][0])[:, None] + tl.arange(0, SPEC.run)[None, :])))
             for j in tl.static_range(SPEC.run):
                 values += (tl.reshape(run[j], window.shape),)
     for i in tl.static_range(len(taps)):
@@ -190,20 +191,24 @@ def resize_kernel(
     weights: tl.tensor,
     totals: tl.tensor,
     lanes: tl.tensor,  # in one row of the target: its vectors or, if flat, its elements
-    strips: tl.tuple,  # as a divisor. A program walks down one, which spreads the cost of its lanes' weights
-    groups: tl.tuple,  # of rows: (in a strip, in all)
+    neighbours: tl.tuple,  # as a divisor: the strips of one block of lanes or, if rows are copies, the reverse
+    groups: tl.tuple,  # of rows: (in a strip, in all). A strip spreads the cost of its lanes' weights
     extents: tl.tuple,
     strides: tl.tuple,  # of both tensors, within a row
     axes: tl.tuple,
     rows: tl.tuple,  # (their AxisMap, how many the source has, its stride)
     target_rows: tl.tuple,  # (how many, their stride)
+    slices: tl.tuple,
     has_next: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
-    await_inputs(has_next)
     program = tl.program_id(0).to(lanes.dtype)
-    block = divide(program, strips)
-    first, lane = (program - block * strips[0]) * groups[0], block * SPEC.block + tl.arange(0, SPEC.block)
+    prefetch(source, slices, program)  # while the tables are made; the cache is coherent, so early is safe
+    await_inputs(has_next)
+    block, number = unravel(program, (neighbours,))
+    if not SPEC.resizes_rows:
+        block, number = number, block
+    first, lane = number * groups[0], block * SPEC.block + tl.arange(0, SPEC.block)
     strip = first, tl.minimum(first + groups[0], groups[1])
     # Spare lanes repeat the last vector: they store the same bits, and nothing needs a lane mask.
     if SPEC.is_flat:

@@ -9,13 +9,11 @@ import numpy as np
 import torch
 import triton
 
-from tritonops.engines.axes import SAME, ceil_div, extents_of, merged, type_tag
+from tritonops.engines.axes import SAME, ceil_div, extents_of, merged, slices_of, type_tag
+from tritonops.engines.filter_kernels import LongResizeSpec, ResizeSpec, long_resize_kernel, resize_kernel
+from tritonops.engines.filter_taps import AxisMap, Box, Filter, filter_tables_kernel, filter_totals_kernel
 from tritonops.engines.gather_plan import add_copy
 from tritonops.engines.indexing import Rule
-from tritonops.engines.task import SUM, Task
-from tritonops.ops.pool.pool_plan import add_windows
-from tritonops.ops.resize.filter_kernels import LongResizeSpec, ResizeSpec, long_resize_kernel, resize_kernel
-from tritonops.ops.resize.filter_taps import AxisMap, Filter, filter_tables_kernel, filter_totals_kernel
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, compute_dtype
 from tritonops.runtime.launch import WIDE_FROM, Divisor, Multiple, Static, strides_for
 from tritonops.runtime.plan import Plan, config
@@ -31,7 +29,8 @@ CONFIGS = [
 ]
 MOST_TAPS, MOST_VECTOR_TAPS = 24, 16  # within a row, whose weights stay in registers
 _UNROLLED_TAPS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, MOST_TAPS)  # few choices, so few kernels
-_WORTH_TABLES = 1 << 19  # elements; below this, a launch for the tables costs more than it saves
+_PREFETCHED_BYTES = 24 << 10  # per program; twice that where many taps leave room for few programs
+WORTH_TABLES = 1 << 19  # elements; below this, a launch for the tables costs more than it saves
 
 
 class Axis(NamedTuple):
@@ -41,6 +40,7 @@ class Axis(NamedTuple):
     size: int
     step: float
     filter: Filter
+    box: Box = Box()
 
     @classmethod
     def of(cls, length: int, size: int, factor: float, filter: Filter, dtype: torch.dtype) -> "Axis":
@@ -57,14 +57,13 @@ class Axis(NamedTuple):
     def written(self) -> int:
         return self.length if self.filter.transposed else self.size
 
-    @property
-    def halves(self) -> bool:
-        """Whether it is the mean of each pair, which pooling's kernels do at the floor."""
-        is_plain = not (self.filter.cubic or self.filter.antialias or self.filter.align_corners)
-        return is_plain and self.step == 2 and 2 * self.size <= self.length < 1 << 23
-
     def taps(self, group: int = 1) -> int:
         """A bound on the elements that `group` neighbouring results read."""
+        if self.filter.box:
+            stride, before, after, divisor, _ = self.box
+            if self.filter.transposed:
+                return min(ceil_div(before + after + (group - 1) * divisor, stride), self.read)
+            return min(ceil_div(before + after + (group - 1) * stride, divisor), self.read)
         width = (4 if self.filter.cubic else 2) * (max(self.step, 1) if self.filter.antialias else 1)
         is_exact = self.step * 1024 % 1 == 0 and max(self.length, self.size) < 1 << 12
         rounding = 0 if is_exact else max(self.length, self.size * self.step) * 2**-21
@@ -85,7 +84,7 @@ def add_tables(plan: Plan, windows: Sequence[tuple[Axis, int, int, int]], elemen
     maps, starts_at, weights_at, totals_at = [], 0, 0, 0
     for axis, taps, group, run in windows:
         pitch = ceil_div(axis.written, group) * group
-        maps.append(AxisMap(*axis[:3], taps, group, run, pitch, starts_at, weights_at, totals_at))
+        maps.append(AxisMap(*axis[:3], taps, group, run, pitch, starts_at, weights_at, totals_at, axis.box))
         starts_at, totals_at = starts_at + pitch // group, totals_at + axis.size
         weights_at += ceil_div(pitch * taps, 4) * 4  # each axis's weights are loaded four at a time
     filter, dtype = windows[0][0].filter, compute_dtype(plan.inputs[0].dtype)
@@ -95,7 +94,7 @@ def add_tables(plan: Plan, windows: Sequence[tuple[Axis, int, int, int]], elemen
         totals = plan.empty((totals_at,), dtype)
         grid = ceil_div(max(axis.size for axis in maps), 16), len(maps)
         plan.launch(filter_totals_kernel, grid, 4, (totals,), (tuple(maps),), filter, reach=reach)
-    if elements >= max(_WORTH_TABLES, 4 * weights_at):
+    if elements >= max(WORTH_TABLES, 4 * weights_at):
         starts = plan.empty((starts_at,), torch.int64 if reach >= WIDE_FROM else torch.int32)
         weights, grid = (
             plan.empty((weights_at,), dtype),
@@ -117,7 +116,7 @@ def _taps_in_row(axes: dict[int, Axis], row: int, source: Buffer) -> tuple[dict[
     for place, axis in axes.items():
         if place != row:
             count, ratio = axis.taps(), axis.read / axis.written
-            many_taps = count >= 12 or axis.filter.antialias or len(axes) == 3
+            many_taps = count >= 12 or axis.filter.antialias or (len(axes) == 3 and source.dtype.itemsize < 4)
             if place == len(source.shape) - 1 and ratio >= 1.5 and many_taps:
                 run = max(1, min(source.vector, 1 << round(math.log2(ratio))))
             count += run - 1  # an aligned window starts up to a run early
@@ -131,17 +130,28 @@ def _default(target: Buffer, is_flat: bool, taps: int, run: int, rows: Axis | No
     ratio = max(rows.read / rows.written, rows.written / rows.read) if rows else 1
     if rows and rows.taps(2) >= 2 * rows.taps():  # neighbouring rows share nothing
         return config(VECTOR=1 if is_flat else 8, ROWS=1, UNROLL=2, STRIP=4 if is_flat else 1)
+    if shrinks and taps == 1 and ratio >= 8:
+        return config(VECTOR=1 if is_flat else 8, ROWS=1, UNROLL=8, STRIP=1)
     if not is_flat and shrinks:
-        count, unroll = (1, 8) if taps == 1 and ratio >= 8 else (8 if ratio >= 3 and taps <= 8 else 2, 2)
-        return config(VECTOR=8, ROWS=count, UNROLL=unroll, STRIP=1)
+        return config(VECTOR=8, ROWS=2 if taps > 8 else 8 if ratio >= 3 else 4, UNROLL=2, STRIP=1)
     if not is_flat:
         return config(VECTOR=8, ROWS=4, UNROLL=2, STRIP=4)
-    if shrinks and rows and taps >= 16 and (run > 1 or ratio >= 8):
-        return config(VECTOR=1, ROWS=8, UNROLL=4 if run > 1 and taps >= 20 else 2, STRIP=1)
-    if shrinks:
+    if shrinks and not rows:
         return config(VECTOR=1, ROWS=4, UNROLL=2, STRIP=4)
-    vector = min(8 // target.dtype.itemsize, 4 if taps <= 6 else 2 if taps <= 12 else 1)
-    return config(VECTOR=vector, ROWS=8 if ratio >= 3 else 4, UNROLL=2, STRIP=4)
+    if shrinks and taps >= 16 and (ratio >= 6 or ratio < 3):
+        return config(VECTOR=1, ROWS=8, UNROLL=4 if 2 < ratio < 3 else 2, STRIP=1)
+    if shrinks:
+        return config(VECTOR=1, ROWS=4, UNROLL=4, STRIP=1)
+    if target.dtype.itemsize >= 4:
+        return config(
+            VECTOR=2 if taps <= 12 else 1,
+            ROWS=8 if ratio >= 3 or taps <= 2 else 4,
+            UNROLL=2,
+            STRIP=1 if taps <= 2 else 4,
+        )
+    if taps >= 4:
+        return config(VECTOR=2 if taps <= 12 else 1, ROWS=8, UNROLL=2, STRIP=4)
+    return config(VECTOR=4, ROWS=8 if ratio >= 3 else 4, UNROLL=2, STRIP=4)
 
 
 def _add_rows(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer, saturates: bool) -> None:
@@ -162,6 +172,7 @@ def _add_rows(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer,
 
     growth = math.log2(target.numel / source.numel) / len(axes)
     name = f"{'flat' if is_flat else 'vectors'}={widest} taps={per_row}/{run} {type_tag(source, target)}"
+    name += " box" * bool(next(iter(axes.values())).filter.box)
     name += f" rows={min(rows.taps(), 32)} growth={max(-4, min(round(growth), 3))}" if rows else ""
     choice = plan.choose("resize", name, CONFIGS, _default(target, is_flat, per_row, run, rows, shrinks), fits)
     vector, group, unroll = min(widest, choice.kwargs["VECTOR"]), choice.kwargs["ROWS"], choice.kwargs["UNROLL"]
@@ -181,18 +192,22 @@ def _add_rows(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer,
     by_place = dict(zip(taps, maps, strict=False))
     groups, lanes = ceil_div(target.shape[row], group), math.prod(counts)
     strip = max(1, min(choice.kwargs["STRIP"], groups * ceil_div(lanes, block) // 2048))
-    strips = ceil_div(groups, strip)
+    strips, blocks = ceil_div(groups, strip), ceil_div(lanes, block)
+    reads_all = all(axis.taps() * axis.written >= axis.read for axis in axes.values())
+    slices = slices_of(
+        source, strips * blocks, reads_all * (_PREFETCHED_BYTES if per_row < 16 else 2 * _PREFETCHED_BYTES)
+    )
     arguments = (
-        lanes, Divisor(strips), (ceil_div(groups, strips), groups), extents_of(counts),
+        lanes, Divisor(strips if rows else blocks), (ceil_div(groups, strips), groups), extents_of(counts),
         tuple(tuple(strides[place] for place in others) for strides in (source_strides, target_strides)),
         tuple(by_place.get(place, maps[0]) for place in others),
-        (maps[-1], source.shape[row], source_strides[row]), (target.shape[row], target_strides[row]),
+        (maps[-1], source.shape[row], source_strides[row]), (target.shape[row], target_strides[row]), slices,
     )  # fmt: skip
     each = tuple(taps.get(place, 0) for place in others)
     spec = ResizeSpec(
         windows[0][0].filter, block, vector, is_flat, group, rows is not None, unroll, each, run, saturates
     )
-    programs, reach = strips * ceil_div(lanes, block), (target.shape[row] + group) * target.strides[row]
+    programs, reach = strips * blocks, (target.shape[row] + group) * target.strides[row]
     plan.launch(resize_kernel, programs, choice.num_warps, (source, target, *tables), arguments, spec, reach=reach)
 
 
@@ -205,7 +220,7 @@ def _add_long(plan: Plan, place: int, axis: Axis, source: Buffer, target: Buffer
     plan.launch(long_resize_kernel, ceil_div(target.numel, spec.block), 4, (source, target, *tables), arguments, spec)
 
 
-def _memory_order(buffer: Buffer) -> list[int]:
+def order_in_memory(buffer: Buffer) -> list[int]:
     """The batch stays outermost, so a resized axis is never the first."""
     return [
         0,
@@ -217,19 +232,12 @@ def add_resize(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer
     """`axes` holds those that change, by their places in the tensors' shapes."""
     saturates = plan.inputs[0].dtype == torch.uint8
     if not axes:
-        order = _memory_order(target)
+        order = order_in_memory(target)
         add_copy(plan, source.permute(order), target.permute(order), converts=source.dtype != target.dtype)
-        return
-    if all(axis.halves for axis in axes.values()) and source.dtype == target.dtype != torch.uint8:
-        order, transposed = _memory_order(target), next(iter(axes.values())).filter.transposed
-        pairs = [Rule("window", 2, 2) if place in axes else SAME for place in order]
-        add_windows(
-            plan, Task(pairs, source.permute(order), target.permute(order), SUM, transposed, scale=0.5 ** len(axes))
-        )
         return
     # Lanes follow the larger tensor through memory.
     larger = source if source.numel > target.numel and 0 not in source.strides else target
-    order = _memory_order(larger)
+    order = order_in_memory(larger)
     rules = [Rule("resize", place) if place in axes else SAME for place in order]
     rules, (read, written) = merged(rules, [source.permute(order), target.permute(order)])
     changed = {place: axes[rule.kernel] for place, rule in enumerate(rules) if rule != SAME}

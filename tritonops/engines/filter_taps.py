@@ -22,7 +22,18 @@ class Filter:
     antialias: bool
     align_corners: bool
     transposed: bool
+    box: str = ""  # "sum" or "mean": pooling, whose windows each axis's Box gives
     by_result: bool = False  # in the table of weights a result's taps lie together, or else a tap's results
+
+
+class Box(NamedTuple):
+    """Result i pools the elements from (i * stride - before) // divisor up to (i * stride + after) // divisor."""
+
+    stride: int = 0
+    before: int = 0
+    after: int = 0
+    divisor: int = 1
+    scale: float = 1.0
 
 
 class AxisMap(NamedTuple):
@@ -38,6 +49,7 @@ class AxisMap(NamedTuple):
     starts_at: int  # where its tables begin
     weights_at: int
     totals_at: int
+    box: Box
 
 
 @triton.jit
@@ -58,7 +70,11 @@ def reads_of(resized: tl.tensor, axis: tl.tuple, FILTER: tl.constexpr) -> tl.tup
     """The original elements [first, end) that a resized one reads."""
     RADIUS: tl.constexpr = 2 if FILTER.cubic else 1
     position = position_of(resized, axis.step, FILTER)
-    if FILTER.antialias:
+    if FILTER.box != "":
+        box = axis.box
+        first = tl.maximum(resized * box.stride - box.before, 0) // box.divisor
+        end = (resized * box.stride + box.after) // box.divisor
+    elif FILTER.antialias:
         support = tl.maximum(axis.step, 1.0) * RADIUS
         first, end = (position - support + 0.5).to(resized.dtype), (position + support + 0.5).to(resized.dtype)
     else:
@@ -117,7 +133,10 @@ def _computed_weight(
     resized, original = tl.broadcast(read, result) if FILTER.transposed else tl.broadcast(result, read)
     first, end = reads_of(resized, axis, FILTER)
     real = (original >= first) & (original < end) & (resized < axis.size)
-    weight = raw_weight(resized, original, axis, FILTER)
+    if FILTER.box != "":
+        weight = axis.box.scale / (end - first if FILTER.box == "mean" else tl.full(end.shape, 1, end.dtype))
+    else:
+        weight = raw_weight(resized, original, axis, FILTER)
     if FILTER.antialias:
         weight /= tl.load(totals + axis.totals_at + resized, real, 1)
     filler = tl.full([], 1 << 31, tl.uint32).to(tl.float32, bitcast=True).to(weight.dtype)

@@ -1,0 +1,44 @@
+"""Averages whose windows do not line up with vectors, as resizing with a box filter: its weights come from tables."""
+
+from tritonops.engines import filter_plan
+from tritonops.engines.filter_plan import Axis, add_resize
+from tritonops.engines.filter_taps import Box, Filter
+from tritonops.engines.indexing import Rule
+from tritonops.engines.task import Task
+from tritonops.runtime.plan import Plan
+
+_LONGEST = 1 << 14  # so that a place times a length is a 32-bit number
+WHEN = 1
+
+
+def _box_of(rule: Rule, length: int, bins: int, scale: float) -> Box | None:
+    if max(length, bins, rule.kernel, rule.stride) > _LONGEST:
+        return None
+    if rule.kind == "adaptive":
+        return Box(length, 0, length + bins - 1, bins, scale)
+    has_taps = rule.before < rule.kernel and (bins - 1) * rule.stride - rule.before < length
+    is_plain = rule.kind == "window" and rule.dilation == 1 and rule.counted == (0, 0)
+    return Box(rule.stride, rule.before, rule.kernel - rule.before, 1, scale) if is_plain and has_taps else None
+
+
+def add_box_filter(plan: Plan, task: Task) -> bool:
+    """Returns whether it applies, and is the faster way."""
+    rules, source, target, reduction, transposed = task[:5]
+    unpooled, pooled = (target, source) if transposed else (source, target)
+    last = rules[task.axes[-1]]
+    is_planar, is_sum = task.axes[-1] == len(rules) - 1, reduction.kind == "sum" and not reduction.power
+    is_uneven = last.kind == "adaptive" or (is_planar and last.stride & (last.stride - 1) != 0)
+    if not (is_sum and is_uneven and WHEN and task.axes[0] > 0 and unpooled.numel >= filter_plan.WORTH_TABLES):
+        return False
+    filter, axes = Filter(False, False, False, transposed, box="mean" if reduction.mean else "sum"), {}
+    for axis in task.axes:
+        length, bins, scale = (
+            unpooled.shape[axis],
+            pooled.shape[axis],
+            1.0 if axes or task.scale is None else task.scale,
+        )
+        if (box := _box_of(rules[axis], length, bins, scale)) is None:
+            return False
+        axes[axis] = Axis(length, bins, box.stride / box.divisor, filter, box)
+    add_resize(plan, axes, source, target)
+    return True
