@@ -4,7 +4,6 @@ import contextlib
 import io
 import re
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,12 @@ _STYLES = {
     "cudnn": ("tab:orange", "-"),
     "floor": ("black", "--"),
 }
+_WORDS = {
+    "eager": "torch eager", "compile": "torch.compile", "cudnn": "cuDNN or CUDA", "floor": "memory floor",
+    "infer": "inference", "train": "training", "pool": "pooling", "nearest": "nearest scaling", "sample": "sampling",
+    "resize": "linear and cubic resizing", "deformable": "deformable attention", "roi": "roi_align", "lrn": "LRN",
+    "loss": "resize + cross entropy", "pad": "padding",
+}  # fmt: skip
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
@@ -75,12 +80,27 @@ def _save(figure: Any, folder: Path, name: str, title: str) -> None:
     plt.close(figure)
 
 
-def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: bool, folder: Path, name: str) -> None:
-    lines = [line for line in _STYLES if line in table and table[line].notna().any()]
-    unit = "GB/s" if bandwidth else "microseconds"
-    rows, styles = list(range(len(table))), [_STYLES[line] for line in lines]
+def _timed_in(table: pd.DataFrame) -> list[str]:
+    return [line for line in _STYLES if line in table and table[line].notna().any()]
 
-    @perf_report(Benchmark(["row"], rows, "line", lines, lines, name, {}, y_log=not bandwidth, styles=styles))
+
+def _plot_rows(table: pd.DataFrame, folder: Path, name: str) -> None:
+    times = table.set_index(table["name"].astype(str) + " " + table["variant"])[lines := _timed_in(table)]
+    figure, axes = plt.subplots(figsize=(9, 1.6 + 0.09 * times.size))
+    colours = [_STYLES[line][0] for line in lines]
+    times.rename(columns=_WORDS).plot.barh(ax=axes, width=0.85, logx=True, color=colours, fontsize=8)
+    axes.set(xlabel="microseconds; shorter is faster", ylabel="")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.invert_yaxis()
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    _save(figure, folder, name, f"{name}\n{table['measured_on'].iloc[0]}")
+
+
+def _plot_series(table: pd.DataFrame, bandwidth: bool, folder: Path, name: str) -> None:
+    lines, rows = _timed_in(table), list(range(len(table)))
+    words, styles = [_WORDS.get(line, line) for line in lines], [_STYLES[line] for line in lines]
+
+    @perf_report(Benchmark(["row"], rows, "line", lines, words, name, {}, y_log=not bandwidth, styles=styles))
     def look_up(row: int, line: str) -> float:
         record = table.iloc[row]
         return float(record["bytes"] / record[line] / 1000 if bandwidth else record[line])
@@ -88,9 +108,9 @@ def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: 
     with contextlib.redirect_stdout(io.StringIO()):
         look_up.run(save_path="")
     figure, axes = plt.gcf(), plt.gca()
-    figure.set_size_inches(max(6.5, 0.2 * len(table)), 4 if x_name else 6)
-    axes.set_xticks(range(len(table)), x_values, rotation=0 if x_name else 90, fontsize=8)
-    axes.set(xlabel=x_name, ylabel=unit)
+    figure.set_size_inches(max(6.5, 0.2 * len(table)), 4)
+    axes.set_xticks(rows, [f"{at:g}" if isinstance(at, float) else str(at) for at in table["at"]], fontsize=8)
+    axes.set(xlabel=table["series"].iloc[0], ylabel="GB/s" if bandwidth else "microseconds")
     axes.grid(alpha=0.3)
     if not bandwidth:
         axes.yaxis.set_major_formatter("{x:g}")
@@ -98,16 +118,18 @@ def _plot(table: pd.DataFrame, x_name: str, x_values: Sequence[Any], bandwidth: 
         axes.yaxis.set_major_locator(mpl.ticker.LogLocator(subs=(1, 2, 5)))
     for line in axes.lines:
         line.set_marker("o" if line.get_linestyle() == "-" else "_")  # the floor of a single row is one point
-    axes.legend(axes.lines, lines, loc="upper left", bbox_to_anchor=(1, 1))
+    axes.legend(axes.lines, words, loc="upper left", bbox_to_anchor=(1, 1))
     _save(figure, folder, name, f"{name}\n{table['measured_on'].iloc[0]}")
 
 
 def plot_summary(table: pd.DataFrame, folder: Path, suite: str) -> None:
     means = summary(table)
     figure, panels = plt.subplots(1, 2, figsize=(11, 1.8 + 0.35 * means["family"].nunique()), sharey=True)
-    titles = {"over_best_peer": "the best peer, row by row", "over_eager": "torch eager"}
+    titles = {"over_best_peer": "the fastest alternative, call by call", "over_eager": "torch eager"}
     for axes, (column, title) in zip(panels, titles.items(), strict=True):
-        heights = means.pivot_table(column, "family", "mode", sort=False, dropna=False)
+        heights = (
+            means.pivot_table(column, "family", "mode", sort=False, dropna=False).rename(_WORDS).rename(columns=_WORDS)
+        )
         heights[::-1].plot.barh(ax=axes, width=0.85, legend=False, ylabel="", xlabel="speed-up, geometric mean")
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_title(f"over {title}", fontsize=10)
@@ -122,13 +144,11 @@ def plot_results(table: pd.DataFrame, folder: Path) -> None:
     """Per family, time against the floor; per series, time and GB/s; per file, a summary."""
     in_series = table["series"].notna()
     for (suite, family, mode), rows in table[~in_series].groupby(["suite", "family", "mode"]):
-        labels = list(rows["name"].astype(str) + " " + rows["variant"])
-        _plot(rows, "", labels, False, folder, f"{suite} {family} {mode}")
+        _plot_rows(rows, folder, f"{suite} {family} {mode}")
     for (family, series, variant, mode), rows in table[in_series].groupby(["family", "series", "variant", "mode"]):
-        labels = [f"{at:g}" if isinstance(at, float) else str(at) for at in rows["at"]]
         for measure in ("time", "bandwidth"):
             name = f"{family} by {series}, {variant} {mode}, {measure}"
-            _plot(rows, str(series), labels, measure == "bandwidth", folder, name)
+            _plot_series(rows, measure == "bandwidth", folder, name)
     if "eager" in table:
         for suite, rows in table[~in_series].groupby("suite"):
             plot_summary(rows, folder, str(suite))
