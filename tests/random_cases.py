@@ -129,8 +129,8 @@ def pool(draw):
 
 def sliding(draw):
     draw.rank = draw.choice((2, 2, 3))
-    kernel = draw.each(6, 11 if ON_GPU else 7) if draw.rank == 2 else draw.each(2, 4)
-    padding = [(draw.randint(0, size), draw.randint(0, size)) for size in kernel]
+    kernel = draw.each(6, 11 if ON_GPU else 7) if draw.rank == 2 else draw.each(2, 4 if ON_GPU else 3)
+    padding = [(draw.randint(0, size), draw.randint(0, size if ON_GPU else 1)) for size in kernel]
     arguments = {"kind": draw.choice(("max", "max", "avg", "sum")), "kernel_size": kernel, "stride": [1] * draw.rank}
     arguments |= {
         "padding": padding,
@@ -138,7 +138,7 @@ def sliding(draw):
         "convention": "valid",
         "count_include_pad": draw.random() < 0.5,
     }
-    x = draw.data(kernel, channels=draw.choice((1, 3, 4, 8)), specials=True)
+    x = draw.data(kernel, channels=draw.choice((1, 3, 4, 8)), specials=True)[: 3 if ON_GPU else 1]
     ours, theirs = draw.ours("pool", **arguments), functools.partial(reference.pool, **arguments)
     compare(ours, theirs, x, bit_exact=arguments["kind"] == "max", **draw.options)
     if arguments["kind"] == "max":

@@ -6,6 +6,8 @@ import copy
 import pytest
 import torch
 
+import tritonops
+from perf import zoo
 from tests.acceleration.models import routed
 from tests.harness import launched, randn
 from tritonops.runtime.compat import tensors_in
@@ -61,3 +63,22 @@ def test_outputs_and_gradients_match_over_two_steps(name, monkeypatch):
             model.zero_grad()
         for expected, *others in zip(*results, strict=True):
             assert all((result - expected).norm() <= 1e-8 * expected.norm() for result in others)
+
+
+@pytest.mark.parametrize("name", ["segformer_b0", "unet", "deformable_detr"])
+def test_a_deterministic_step_repeats_its_bits(name, deterministic, monkeypatch):
+    """With our loss, since in deterministic mode torch refuses to reduce its own over images."""
+    pytest.importorskip("transformers")
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", tritonops.interpolate_cross_entropy)
+    with torch.device("cuda"):
+        model, runs = tritonops.accelerate(zoo.build(name, 2, 128).to("cuda").train()), []
+    x, model.fuses = randn(2, 3, 128, 128, layout="channels_last"), True
+    for _ in range(2):
+        torch.manual_seed(0)
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(x)
+        runs.append(
+            tensors_in(torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True))
+        )
+    assert {"loss_gradient_kernel", "deformable_window_kernel"} & set(launched) and all(map(torch.equal, *runs))

@@ -171,6 +171,11 @@ def test_torchvisions_roi_align_is_routed(ratio, aligned, layout, way):
         assert_near(result, wanted)
 
 
+def test_a_box_with_more_pixels_than_its_programs_take_at_once():
+    x, boxes = randn(1, 2, 36, 34), tensor([[0, 0.5, 0.25, 33, 35]])
+    compare(lambda x: T.roi_align(x, boxes, 9), lambda x: reference.roi_align(x, exact(boxes), (9, 9), 1, -1, False), x)
+
+
 def test_bf16_data_with_fp32_boxes():
     x, boxes = randn(1, 8, 4, 600, dtype=torch.bfloat16), tensor([[0, 577.25, 0, 590.5, 3]])
     compare(lambda x: T.roi_align(x, boxes, 2), lambda x: reference.roi_align(x, exact(boxes), (2, 2), 1, -1, False), x)

@@ -78,7 +78,7 @@ class Comparison:
 
         sides = self.torch, self.tritonops
         operators = sorted({*sides[0].operators, *sides[1].operators}, key=lambda name: (name == OTHER, name))
-        rows: list[tuple[str, *tuple[float, ...]]] = [
+        rows: list[Any] = [
             ("GPU time, ms", *(side.gpu_ms for side in sides)),
             *((f"- {name}", *(side.operators.get(name, 0.0) for side in sides)) for name in operators),
             ("wall time, ms", *(side.wall_ms for side in sides)),

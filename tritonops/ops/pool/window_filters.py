@@ -30,7 +30,7 @@ def add_box_filter(plan: Plan, task: Task) -> bool:
     is_uneven = last.kind == "adaptive" or (is_planar and last.stride & (last.stride - 1) != 0)
     if not (is_sum and is_uneven and WHEN and task.axes[0] > 0 and unpooled.numel >= filter_plan.WORTH_TABLES):
         return False
-    filter, axes = Filter(False, False, False, transposed, box="mean" if reduction.mean else "sum"), {}
+    filter, axes = Filter(False, False, False, transposed, box="mean" if reduction.mean else "sum"), dict[int, Axis]()
     for axis in task.axes:
         length, bins, scale = (
             unpooled.shape[axis],
