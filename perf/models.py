@@ -67,6 +67,9 @@ def warm_up(name: str, execution: str) -> None:
     """Beside the other workers. If they leave it no memory, its turn to be timed does the rest."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "3"
     inductor.install()
+    if execution == "eager":
+        prepared(name, execution)
+        return
     with rehearsing(name, execution) as (rehearsal, ways):
         for way in (contextlib.nullcontext, *ways.values()):
             with way(), contextlib.suppress(torch.OutOfMemoryError):
