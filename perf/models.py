@@ -32,7 +32,7 @@ from tritonops.bench.timing import require_gpu, stamp
 EAGER_ONLY = ("mask2former", "mask_rcnn", "segformer_b0_fused_loss")
 
 
-@functools.cache
+@functools.lru_cache(1)  # another model would count in the peak
 def prepared(name: str, execution: str) -> tuple[zoo.Step, torch.Tensor]:
     torch.manual_seed(0)
     batch, side = zoo.SIZES[name]
@@ -67,11 +67,8 @@ def warm_up(name: str, execution: str) -> None:
     """Beside the other workers. If they leave it no memory, its turn to be timed does the rest."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "3"
     inductor.install()
-    if execution == "eager":
-        prepared(name, execution)
-        return
     with rehearsing(name, execution) as (rehearsal, ways):
-        for way in (contextlib.nullcontext, *ways.values()):
+        for way in (*ways.values(), contextlib.nullcontext):
             with way(), contextlib.suppress(torch.OutOfMemoryError):
                 rehearsal.step()
             torch.cuda.empty_cache()
@@ -99,13 +96,13 @@ def main() -> None:
     cases = itertools.product(zoo.SIZES, ("eager", "compiled"))
     cases = [case for case in cases if re.search(options.filter, " ".join(case))]
     cases = [(name, execution) for name, execution in cases if execution == "eager" or name not in EAGER_ONLY]
-    # A worker keeps what it compiled. They compile together, and are timed one at a time.
-    pools = {case: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for case in cases}
-    wait([pool.submit(warm_up, *case) for case, pool in pools.items()])
+    # A worker keeps what it compiled, and one takes all eager cases. They warm up together, and are timed in turn.
+    workers = {case: case if case[1] == "compiled" else None for case in cases}
+    pools = {worker: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for worker in set(workers.values())}
+    wait([pools[workers[case]].submit(warm_up, *case) for case in cases])
     records = []
-    for case, pool in tqdm(pools.items()):
-        with pool:
-            records.append(pool.submit(timed, *case).result())
+    for case in tqdm(cases):
+        records.append(pools[workers[case]].submit(timed, *case).result())
         pd.DataFrame(records).round(3).assign(measured_on=stamp()).to_csv(options.out, index=False)
     print(tabulate(records, "keys", "github", floatfmt=".2f"))
 
