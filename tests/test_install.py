@@ -20,4 +20,4 @@ def test_a_wheel_installs_and_passes_check_outside_the_checkout(tmp_path):
     settings = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     settings |= {"PYTHONPATH": str(site), "TRITONOPS_HOME": str(tmp_path / "home")}
     done = subprocess.run([site / "bin/tritonops", "check"], cwd=tmp_path, env=settings, capture_output=True, text=True)
-    assert done.returncode == 0 and "All 51 checks passed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "All 53 checks passed" in done.stdout, done.stdout + done.stderr

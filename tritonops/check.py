@@ -28,7 +28,7 @@ _POOLS = {
 _CASES: list[tuple[str, int, dict[str, Any]]] = [
     *((f"{stem}{rank}d", rank, arguments) for stem, arguments in _POOLS.items() for rank in _SIZES),
     ("pool", 2, {"kind": "sum", "kernel_size": 2, "padding": "same_lower", "dilation": 2}),
-    ("pool", 2, {"kind": "max", "kernel_size": 7, "stride": 1, "padding": 3}),
+    ("pool", 2, {"kind": "sum", "kernel_size": (9, 4), "stride": 1}),
     ("upscale", 2, {}),
     ("downscale", 2, {"scale": 3}),
     ("interpolate", 2, {"size": [14, 7]}),

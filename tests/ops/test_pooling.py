@@ -230,7 +230,7 @@ def test_windows_that_are_run_time_values(options, window, layout):
 @pytest.mark.parametrize("layout", ["planar", "channels_last"])
 @pytest.mark.parametrize(("kind", "kernel"), [("max", (7, 6)), ("max", (3, 3, 3)), ("avg", (9, 5))])
 def test_a_large_sliding_window_is_one_launch_each_way(kind, kernel, layout):
-    x = randn(1, 3, *((29, 10) if len(kernel) == 2 else (9, 3, 5)), layout=layout).round()
+    x = randn(1, 3, *((27, 7) if len(kernel) == 2 else (9, 3, 5)), layout=layout).round()
     x[0, 0] = -math.inf  # which the padding ties with
     ones = [1] * len(kernel)
     arguments = dict(
@@ -243,8 +243,8 @@ def test_a_large_sliding_window_is_one_launch_each_way(kind, kernel, layout):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda ops, x: ops.adaptive_avg_pool2d(x, (10, 3)),
-        lambda ops, x: ops.adaptive_avg_pool2d(x, (31, 7)),
+        lambda ops, x: ops.adaptive_avg_pool2d(x, (10, 5)),
+        lambda ops, x: ops.adaptive_avg_pool2d(x, (23, 7)),
         lambda ops, x: ops.avg_pool2d(x, 5, 3),
         lambda ops, x: ops.avg_pool2d(x, (3, 4), (1, 3), (1, 2), ceil_mode=True, count_include_pad=False),
     ],

@@ -4,6 +4,7 @@ from tritonops.engines import filter_plan
 from tritonops.engines.filter_plan import Axis, add_resize
 from tritonops.engines.filter_taps import Box, Filter
 from tritonops.engines.indexing import Rule
+from tritonops.engines.stencil_plan import MAX_STRIDED
 from tritonops.engines.task import Task
 from tritonops.runtime.plan import Plan
 
@@ -15,9 +16,10 @@ def _box_of(rule: Rule, length: int, bins: int, scale: float) -> Box | None:
     if max(length, bins, rule.kernel, rule.stride) > _LONGEST:
         return None
     if rule.kind == "adaptive":
-        return Box(length, 0, length + bins - 1, bins, scale)
+        # Longer bins would need a kernel for each length, and the others read them well.
+        return Box(length, 0, length + bins - 1, bins, scale) if bins < length <= 3 * bins else None
     has_taps = rule.before < rule.kernel and (bins - 1) * rule.stride - rule.before < length
-    is_plain = rule.kind == "window" and rule.dilation == 1 and rule.counted == (0, 0)
+    is_plain = rule.kind == "window" and rule.dilation == 1 and rule.kernel <= MAX_STRIDED and rule.counted == (0, 0)
     return Box(rule.stride, rule.before, rule.kernel - rule.before, 1, scale) if is_plain and has_taps else None
 
 

@@ -75,7 +75,8 @@ def add_restage(
         swapped: Any = strides_for(image.permute((0, 2, 1)), 1 if pixels % 8 else 8)
         return swapped[0], Static(1), swapped[1]
 
-    sizes = tuple(Multiple(size, 1 if size % 8 else 8) for size in (pixels, channels))
+    is_planar = any(image and image.strides[2] != 1 for image in images)  # or else the hint only adds a kernel
+    sizes = Multiple(pixels, 8 if is_planar and pixels % 8 == 0 else 1), Multiple(channels, 1 if channels % 8 else 8)
     arguments = (sizes, tuple(map(Divisor, tiles)), tuple(map(strides, images)), precision)
     plan.launch(restage_kernel, samples * math.prod(tiles), 4, (source, peaks, target), arguments, tile)
 

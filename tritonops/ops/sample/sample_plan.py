@@ -79,7 +79,7 @@ class _Launches:
         # A thin grid is a list of points, and so not smooth. Random taps read whole sectors if channels lie together,
         # which soon pays for a transposed copy; a smooth grid needs more samples than pixels.
         is_list = attrs.source == "grid" and (
-            1 in attrs.size or 8 * min(attrs.size) <= max(attrs.size) and min(attrs.size) <= 8
+            1 in attrs.size or 8 * min(attrs.size) <= max(attrs.size) and min(attrs.size) < 8
         )
         dense = density * taps >= (0.05 if scatters else 0.125) * x.dtype.itemsize if is_list else density >= 2
         self.staged = not last and dense and self.channels >= 8 and vector >= 4 and flat_image(x) is not None
