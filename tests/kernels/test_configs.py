@@ -1,12 +1,14 @@
 """Every config in every list gives the right answer, not only the ones that win."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from tests.harness import DEVICE, assert_near, exact
 from tritonops.bench import peers
 from tritonops.bench.workloads import Row, run
-from tritonops.engines import filter_plan, gather_plan, reduce_tiles, stencil_plan
+from tritonops.engines import filter_plan, gather_plan, reduce_tiles, stencil_plan, walk_plan
 from tritonops.ops.lrn import lrn_plan
 from tritonops.ops.resize import loss_plan
 from tritonops.ops.sample import deformable, roi, sample_tiles
@@ -26,6 +28,13 @@ CALLS = {
         ("avg_pool1d", [1, 2, 29], {"kernel_size": 7, "stride": 1}, "fp32-nchw"),
         ("avg_pool1d", [1, 8, 29], {"kernel_size": 11, "stride": 1}, "bf16-nhwc"),
     ]),
+    "walk": (walk_plan, [
+        ("avg_pool2d", [1, channels, 10, 5], {"kernel_size": (9, 4), "stride": 1}, variant)
+        for channels, variant in ((1, "fp32-nchw"), (4, "fp32-nhwc"), (8, "bf16-nhwc"))
+    ]),
+    "deformable_window": (SimpleNamespace(CONFIGS=deformable.WINDOW_CONFIGS), [
+        ("deformable_attention", [1, 18, 1, 8], {"shapes": [[6, 3]]}, "fp32-nchw"),
+    ]),
     "reduce": (reduce_tiles, [
         ("adaptive_max_pool2d", [2, 3, 11, 9], {"output_size": 1}, "fp32-nchw"),
         ("adaptive_max_pool2d", [1, 3, 41, 31], {"output_size": 1}, "fp32-nchw"),
@@ -38,7 +47,7 @@ CALLS = {
         ("interpolate", [1, 8, 5, 3], {"size": [9, 5], "mode": "bilinear"}, "bf16-nhwc"),
     ]),
     "loss": (loss_plan, [("interpolate_cross_entropy", [1, 8, 2, 2], {}, "fp32-nchw")]),
-    "deformable": (deformable, [("deformable_attention", [1, 8, 2, 8], {"shapes": [[2, 3], [1, 2]]}, "fp32-nchw")]),
+    "deformable": (deformable, [("deformable_attention", [1, 4, 1, 8], {"shapes": [[1, 3], [1, 1]]}, "fp32-nchw")]),
     "roi_align": (roi, [("roi_align", [1, n, 9, 8], {"output_size": 2}, "fp32-nchw") for n in (3, 9, 17, 33)]),
     "gather": (gather_plan, [("pad", [2, 3, 9, 10], {"pad": [1, 2, 1, 0], "mode": "reflect"}, "fp32-nchw")]),
     "lrn": (lrn_plan, [("local_response_norm", [2, 40, 2, 3], {"size": 3, "alpha": 1.0}, "fp32-nhwc")]),

@@ -29,6 +29,7 @@ CONFIGS = [
     for rows in (4, 2, 8)
     for cols in (4, 2, 1)
     for size in (16, 8, 4)
+    if rows * cols <= 16 or size == 16
 ]
 _MOST_REGISTERS = 176  # for held rows
 _ENOUGH_THREADS = 1 << 17
@@ -69,6 +70,11 @@ def _fits(geometry: Geometry, has_codes: bool, choice: triton.Config) -> bool:
     return compile_seconds(accesses, spec.across, spec.down) <= 2
 
 
+@functools.lru_cache(1024)
+def _rule_of_thumb(geometry: Geometry, has_codes: bool) -> triton.Config | None:
+    return next((choice for choice in CONFIGS if _fits(geometry, has_codes, choice)), None)
+
+
 def _channels_in_rows(task: Task) -> Task:
     """A few channels make poor vectors, so a sum takes them into the width, as a dilation."""
     rules, source, target, reduction = task[:4]
@@ -101,7 +107,8 @@ def add_walk(plan: Plan, task: Task) -> bool:
     counts = [ceil_div(size, step) for size, step in zip(task.target.shape, spec.target.step, strict=True)]
     steps, counts[spec.axis], rows = counts[spec.axis], 1, tile.windows[spec.axis]
     lanes = math.prod(counts)
-    strip = ceil_div(steps, max(1, min(ceil_div(_ENOUGH_THREADS, lanes), steps // (STRIP * spec.lead or 1))))
+    # Each strip repeats `lead` steps, so they are cut only to fill the GPU.
+    strip = ceil_div(steps, max(1, min(ceil_div(_ENOUGH_THREADS, lanes), steps // (2 * spec.lead or 1))))
     strips = ceil_div(steps, strip)
     padding = min(spec.lead, max(0, -spec.across.source.cells[0][spec.axis]) // rows)
     radix = Divisor(math.prod(rule.kernel for rule in halves[1])) if has_codes else None
@@ -118,11 +125,3 @@ def add_walk(plan: Plan, task: Task) -> bool:
     )
     plan.launch(walk_kernel, strips * ceil_div(lanes, block), choice.num_warps, task.buffers, arguments, spec)
     return True
-
-
-STRIP = 2
-
-
-@functools.lru_cache(1024)
-def _rule_of_thumb(geometry: Geometry, has_codes: bool) -> triton.Config | None:
-    return next((choice for choice in CONFIGS if _fits(geometry, has_codes, choice)), None)

@@ -1,4 +1,4 @@
-"""Any pooling, or its transpose, as one unrolled launch or as a pass per axis."""
+"""Any pooling, or its transpose, as one launch or as a pass per axis."""
 
 import dataclasses
 import math
@@ -16,8 +16,6 @@ from tritonops.ops.pool.window_filters import add_box_filter
 from tritonops.ops.pool.window_gathers import add_repeat, add_small_bins, add_spread
 from tritonops.runtime.buffers import Buffer, compute_dtype
 from tritonops.runtime.plan import Plan
-
-WALK = 1
 
 
 class Windows(NamedTuple):
@@ -107,11 +105,9 @@ def _passes(task: Task) -> list[list[int]]:
 
 def add_windows(plan: Plan, task: Task) -> None:
     task = task.merged()
-    if (task.transposed and add_repeat(plan, task)) or add_box_filter(plan, task):
+    if task.transposed and add_repeat(plan, task) or add_box_filter(plan, task):
         return
-    if add_walk(plan, task) if WALK == 2 or (WALK and len(_passes(task)) > 1) else False:
-        return
-    if not task.transposed and add_small_bins(plan, task):
+    if not task.transposed and add_small_bins(plan, task) or len(_passes(task)) > 1 and add_walk(plan, task):
         return
     rules, source, target, reduction, transposed, source_codes = task[:6]
     unpooled, pooled = (target, source) if transposed else (source, target)

@@ -9,7 +9,6 @@ from tritonops.engines.task import Task
 from tritonops.runtime.plan import Plan
 
 _LONGEST = 1 << 14  # so that a place times a length is a 32-bit number
-WHEN = 1
 
 
 def _box_of(rule: Rule, length: int, bins: int, scale: float) -> Box | None:
@@ -30,7 +29,7 @@ def add_box_filter(plan: Plan, task: Task) -> bool:
     last = rules[task.axes[-1]]
     is_planar, is_sum = task.axes[-1] == len(rules) - 1, reduction.kind == "sum" and not reduction.power
     is_uneven = last.kind == "adaptive" or (is_planar and last.stride & (last.stride - 1) != 0)
-    if not (is_sum and is_uneven and WHEN and task.axes[0] > 0 and unpooled.numel >= filter_plan.WORTH_TABLES):
+    if not (is_sum and is_uneven and task.axes[0] > 0 and unpooled.numel >= filter_plan.WORTH_TABLES):
         return False
     filter, axes = Filter(False, False, False, transposed, box="mean" if reduction.mean else "sum"), dict[int, Axis]()
     for axis in task.axes:

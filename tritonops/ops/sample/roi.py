@@ -29,8 +29,8 @@ from tritonops.runtime.launch import Divisor, Multiple, strides_for
 from tritonops.runtime.op import Op, Tensors
 from tritonops.runtime.plan import Plan, config
 
-WORTH = 16
 MOST_BINS, MOST_SAMPLES = 4096, 64  # per axis: of a box, and of a bin
+_PIXELS_PER_BIN = 16  # a channels-last copy of the images pays only if the boxes read a fair part of them
 # PARTS threads share a bin or a pixel, and each holds a vector in each of TILES tiles of channels.
 CONFIGS = [
     config(warps, PARTS=parts, TILES=tiles)
@@ -62,8 +62,7 @@ def _channels_together(plan: Plan, image: Buffer) -> Buffer:
 def _add_roi_align(plan: Plan, attrs: Boxes) -> None:
     (source, boxes), (target,), back = plan.inputs, plan.outputs, attrs.transposed
     channels, count = source.shape[1], boxes.shape[0]
-    # A copy of the images pays only if the boxes read a fair part of them.
-    is_worth_staging = back or WORTH * count * math.prod(attrs.size) >= math.prod(attrs.images)
+    is_worth_staging = back or _PIXELS_PER_BIN * count * math.prod(attrs.size) >= math.prod(attrs.images)
     source = _channels_together(plan, source) if is_worth_staging else source
     vector = math.gcd(channels, VECTOR_BYTES // (compute_dtype(source.dtype) if back else source.dtype).itemsize)
     needed = min(triton.next_power_of_2(ceil_div(channels, 8 * vector)), 8)
