@@ -1,6 +1,6 @@
 """The value's gradient where queries are the levels' pixels: neighbours sample the same places, so sum on chip first.
 
-A program takes a tile of queries, 8 wide, and one level. Their taps in a window round the samples' mean make a matrix of
+A program takes a tile of queries, 8 wide, and one level. Their taps in a window round their mean make a matrix of
 [pixels, queries], whose product with the queries' gradients needs one atomic per pixel, and not per tap.
 """
 
