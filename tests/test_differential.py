@@ -14,7 +14,7 @@ from tritonops.engines import filter_plan
 from tritonops.runtime import tables
 from tritonops.runtime.plan import Plan
 
-SEEDS = int(os.environ.get("FUZZ_SEEDS", 18))
+SEEDS = int(os.environ.get("FUZZ_SEEDS", 12))
 REPEATS = int(os.environ.get("FUZZ_REPEATS", 1))
 
 

@@ -16,7 +16,7 @@ from tritonops.runtime import tables
 
 RECIPES = ROOT / "docs/frameworks.md"
 PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {RECIPES})]
-QUICK_TESTS = "(random_calls and 15-pad) or (test_samples and local_response)"
+QUICK_TESTS = "(random_calls and 10-pad) or (test_samples and local_response)"
 
 
 def blocks_of(page, language):

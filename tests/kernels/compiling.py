@@ -65,7 +65,7 @@ def compile_all(capability, variants):
     found |= launches("interpolate", [16, 8, 64, 64], {"scale_factor": 2, "mode": "bilinear"}, variants[-1])
     found |= launches("roi_align", [2, 16, 24, 32], {"output_size": 7}, variants[0])
     found |= launches("deformable_attention", [2, 8, 2, 32], {"shapes": [[2, 3], [1, 2]]}, variants[0])
-    found |= launches("max_pool2d", [2, 16, 24, 32], {"kernel_size": 7, "stride": 1}, variants[0])
+    found |= launches("avg_pool2d", [2, 16, 24, 32], {"kernel_size": 7, "stride": 1}, variants[0])
     found |= launches(
         "interpolate_cross_entropy", [2, 19, 24, 32], {"label_smoothing": 0.1}, variants[0], labels=[96, 128]
     )

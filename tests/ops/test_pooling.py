@@ -228,10 +228,10 @@ def test_windows_that_are_run_time_values(options, window, layout):
 
 
 @pytest.mark.parametrize("layout", ["planar", "channels_last"])
-@pytest.mark.parametrize(("kind", "kernel"), [("max", (7, 6)), ("max", (3, 3, 3)), ("avg", (9, 5))])
+@pytest.mark.parametrize(("kind", "kernel"), [("sum", (6, 7)), ("avg", (9, 5))])
 def test_a_large_sliding_window_is_one_launch_each_way(kind, kernel, layout):
-    x = randn(1, 3, *((27, 7) if len(kernel) == 2 else (9, 3, 5)), layout=layout).round()
-    x[0, 0] = -math.inf  # which the padding ties with
+    x = randn(1, 3, 35, 7, layout=layout)
+    x[0, 0, 20, 3] = math.inf
     ones = [1] * len(kernel)
     arguments = dict(
         kind=kind, kernel_size=kernel, stride=ones, padding="same_upper", dilation=ones, convention="valid"

@@ -61,9 +61,7 @@ class Axis(NamedTuple):
         """A bound on the elements that `group` neighbouring results read."""
         if self.filter.box:
             stride, before, after, divisor, _ = self.box
-            if self.filter.transposed:
-                return min(ceil_div(before + after + (group - 1) * divisor, stride), self.read)
-            return min(ceil_div(before + after + (group - 1) * stride, divisor), self.read)
+            return min(ceil_div(before + after + (group - 1) * divisor, stride), self.read)
         width = (4 if self.filter.cubic else 2) * (max(self.step, 1) if self.filter.antialias else 1)
         is_exact = self.step * 1024 % 1 == 0 and max(self.length, self.size) < 1 << 12
         rounding = 0 if is_exact else max(self.length, self.size * self.step) * 2**-21

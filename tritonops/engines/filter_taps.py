@@ -22,7 +22,7 @@ class Filter:
     antialias: bool
     align_corners: bool
     transposed: bool
-    box: str = ""  # "sum" or "mean": pooling, whose windows each axis's Box gives
+    box: str = ""  # "sum" or "mean": the transpose of pooling, whose windows each axis's Box gives
     by_result: bool = False  # in the table of weights a result's taps lie together, or else a tap's results
 
 

@@ -39,7 +39,6 @@ class StencilSpec:
     guards: tuple[tuple[int, int], ...] = ()
     # "unpool": per target cell, (source cell, the tap that the target is in that source's window).
     terms: tuple[tuple[tuple[int, int], ...], ...] = ()
-    inner_first: bool = False  # "unpool": these are the inner axes, and the outer ones follow
 
 
 @triton.jit
@@ -61,13 +60,16 @@ def _weighted(
 
 
 @triton.jit
-def first_values(source: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
-    """What `apply_stencil` makes of padding: (a result, a code)."""
-    WIDTH: tl.constexpr = 1 if SPEC.source.split else SPEC.source.widths[0]
-    HALVES: tl.constexpr = source.dtype.element_ty.primitive_bitwidth == 16 and SPEC.reduction.kind == "max"
-    PAIRS: tl.constexpr = not INTERPRETED and has_hopper() and HALVES and WIDTH > 1
-    value = tl.full((SPEC.block, WIDTH), SPEC.fill, widen(tl.zeros([], source.dtype.element_ty)).dtype)
-    return value.to(source.dtype.element_ty) if PAIRS else value, tl.zeros(value.shape, tl.int16 if PAIRS else tl.int32)
+def stencil_sums(
+    terms: tl.tuple, coords: tl.tuple, source_sizes: tl.tuple, target_sizes: tl.tuple, SPEC: tl.constexpr
+) -> tl.tuple:
+    """Each window's sum or, where windows differ in size, its mean."""
+    if SPEC.reduction.mean and SPEC.transposed:
+        terms = _weighted(terms, coords, target_sizes, SPEC.source, SPEC.rules)
+    sums = window_sums(terms, SPEC.program)
+    if SPEC.reduction.mean and not SPEC.transposed:
+        sums = _weighted(sums, coords, source_sizes, SPEC.target, SPEC.rules)
+    return sums
 
 
 @triton.jit
@@ -76,16 +78,14 @@ def _maxima(values: tl.tuple, inner: tl.tuple, radix: tl.tuple, coords: tl.tuple
     origin = origin_of(coords, SPEC.source)
     # Comparisons bound this kernel, and vectors of 16-bit floats can take them two at a time.
     HALVES: tl.constexpr = values[0].dtype == tl.float16 or values[0].dtype == tl.bfloat16
-    SHORT: tl.constexpr = inner is None or inner[0].dtype == tl.int16
-    PAIRS: tl.constexpr = not INTERPRETED and has_hopper() and HALVES and values[0].shape[1] > 1 and SHORT
+    PAIRS: tl.constexpr = not INTERPRETED and has_hopper() and HALVES and values[0].shape[1] > 1 and inner is None
     if not PAIRS:
         values = [widen(value) for value in values]
     tags = ()
     for i in tl.static_range(len(values)):
         tag = tl.full(values[0].shape, SPEC.source_tags[i], tl.int16 if PAIRS else tl.int32)
         if inner is not None:
-            base = radix[0].to(tl.int16) if PAIRS else radix[0]
-            tag = tag * base + inner[i].to(base.dtype)
+            tag = tag * radix[0] + inner[i].to(radix[0].dtype)
         tags += (tag,)
     STEPS: tl.constexpr = SPEC.program.steps
     for i in tl.static_range(len(STEPS)):
@@ -107,22 +107,19 @@ def _maxima(values: tl.tuple, inner: tl.tuple, radix: tl.tuple, coords: tl.tuple
     for i in tl.static_range(len(SPEC.program.results)):
         maxima += (values[SPEC.program.results[i]],)
         if inner is not None:
-            codes += (tags[SPEC.program.results[i]] - SPEC.target_tags[i] * base,)
+            codes += (tags[SPEC.program.results[i]] - SPEC.target_tags[i] * radix[0],)
         else:
             codes += (tags[SPEC.program.results[i]] - SPEC.target_tags[i],)
     return maxima, codes
 
 
 @triton.jit
-def _unpooled(grads: tl.tuple, codes: tl.tuple, radix: tl.tuple, SPEC: tl.constexpr) -> tl.tuple:
-    """Each cell's sum over the windows that it won, and the code that they leave for the other axes."""
-    TERMS: tl.constexpr = SPEC.terms
+def _unpooled(grads: tl.tuple, codes: tl.tuple, radix: tl.tuple, TERMS: tl.constexpr) -> tl.tuple:
+    """Each cell's sum over the windows that it won, and the code that they leave for inner axes."""
     taps, inner = (), ()
     for i in tl.static_range(len(codes)):
         if radix is None:
             tap, rest = codes[i].to(tl.int32), codes[i]
-        elif SPEC.inner_first:
-            rest, tap = split_code(codes[i], radix)
         else:
             tap, rest = split_code(codes[i], radix)
         taps += (tap,)
@@ -138,32 +135,6 @@ def _unpooled(grads: tl.tuple, codes: tl.tuple, radix: tl.tuple, SPEC: tl.conste
         totals += (total,)
         passed += (code,)
     return totals, passed
-
-
-@triton.jit
-def apply_stencil(
-    values: tl.tuple,
-    codes: tl.tuple,
-    coords: tl.tuple,
-    source_sizes: tl.tuple,
-    target_sizes: tl.tuple,
-    radix: tl.tuple,
-    SPEC: tl.constexpr,
-) -> tl.tuple:
-    """(the target's values, their codes) from the source's. A sum is not yet scaled, and its codes mean nothing."""
-    if SPEC.reduction.kind == "max":
-        results, passed = _maxima(values, codes, radix, coords, SPEC)
-    elif SPEC.reduction.kind == "unpool":
-        results, passed = _unpooled([widen(value) for value in values], codes, radix, SPEC)
-    else:
-        terms = [widen(value) for value in values]
-        if SPEC.reduction.mean and SPEC.transposed:
-            terms = _weighted(terms, coords, target_sizes, SPEC.source, SPEC.rules)
-        results = window_sums(terms, SPEC.program)
-        if SPEC.reduction.mean and not SPEC.transposed:
-            results = _weighted(results, coords, source_sizes, SPEC.target, SPEC.rules)
-        passed = results
-    return results, passed
 
 
 @triton.jit
@@ -219,7 +190,7 @@ def stencil_kernel(
                 terms += (_lp_pooled_factor(values[i], pooled[i], p),)
         else:
             terms = [summand(value, p, REDUCTION) for value in values]
-        sums = apply_stencil(terms, None, coords, source_sizes, target_sizes, None, SPEC)[0]
+        sums = stencil_sums(terms, coords, source_sizes, target_sizes, SPEC)
         results = ()
         for i in tl.static_range(len(sums)):
             result = finish_sum(sums[i], scale, p, REDUCTION)
@@ -227,7 +198,10 @@ def stencil_kernel(
                 result *= _lp_input_factor(widen(inputs[i]), p, REDUCTION)
             results += (result,)
     else:
-        results, codes = apply_stencil(values, earlier_codes, coords, source_sizes, target_sizes, radix, SPEC)
+        if REDUCTION.kind == "max":
+            results, codes = _maxima(values, earlier_codes, radix, coords, SPEC)
+        else:
+            results, codes = _unpooled([widen(value) for value in values], earlier_codes, radix, SPEC.terms)
         if target_codes is not None:
             store_patch(target_codes, strides[3], target_sizes, coords, SPEC.target, codes)
     store_patch(target, strides[2], target_sizes, coords, SPEC.target, results)

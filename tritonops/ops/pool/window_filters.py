@@ -1,4 +1,4 @@
-"""Averages whose windows do not line up with vectors, as resizing with a box filter: its weights come from tables."""
+"""The gradient of planar averages whose windows do not line up with vectors, as resizing with a box filter."""
 
 from tritonops.engines import filter_plan
 from tritonops.engines.filter_plan import Axis, add_resize
@@ -25,17 +25,16 @@ def _box_of(rule: Rule, length: int, bins: int, scale: float) -> Box | None:
 def add_box_filter(plan: Plan, task: Task) -> bool:
     """Returns whether it applies, and is the faster way."""
     rules, source, target, reduction, transposed = task[:5]
-    unpooled, pooled = (target, source) if transposed else (source, target)
     last = rules[task.axes[-1]]
     is_planar, is_sum = task.axes[-1] == len(rules) - 1, reduction.kind == "sum" and not reduction.power
-    is_uneven = last.kind == "adaptive" or (is_planar and last.stride & (last.stride - 1) != 0)
-    if not (is_sum and is_uneven and task.axes[0] > 0 and unpooled.numel >= filter_plan.WORTH_TABLES):
+    is_uneven = transposed and is_planar and (last.kind == "adaptive" or last.stride.bit_count() > 1)
+    if not (is_sum and is_uneven and task.axes[0] > 0 and target.numel >= filter_plan.WORTH_TABLES):
         return False
     filter, axes = Filter(False, False, False, transposed, box="mean" if reduction.mean else "sum"), dict[int, Axis]()
     for axis in task.axes:
         length, bins, scale = (
-            unpooled.shape[axis],
-            pooled.shape[axis],
+            target.shape[axis],
+            source.shape[axis],
             1.0 if axes or task.scale is None else task.scale,
         )
         if (box := _box_of(rules[axis], length, bins, scale)) is None:

@@ -41,11 +41,10 @@ CONFIGS = [
     config(warps, BYTES=size, VECTORS=vectors, RUN=run)
     for size, vectors in ((16, 2), (16, 1), (8, 1))
     for run in (2, 4)
-    for warps in (2, 4, 8)
+    for warps in (4, 8)
 ]
-WINDOW_CONFIGS = [
-    config(1, QUERIES=q, ROWS=rows, REGISTERS=r) for q in (32, 64) for rows in (1, 2) for r in (128, 168, 255)
-]
+# A program takes QUERIES, and ROWS of their window at once. A second warp costs more in barriers than it saves.
+WINDOW_CONFIGS = [config(1, QUERIES=32, ROWS=rows, REGISTERS=most) for rows in (1, 2) for most in (168, 255)]
 
 
 class Levels(NamedTuple):
