@@ -10,7 +10,17 @@ from tritonops.cli import main
 
 HERE = Path(__file__).parent
 HEADLINE = ("workloads", "resize", "detection", "loss")
-SUITES = (*HEADLINE, "resize_untuned", "loss_untuned", "untuned", "hard", "half_sampling", "scaling")
+SUITES = (
+    *HEADLINE,
+    "resize_untuned",
+    "loss_untuned",
+    "detection_untuned",
+    "weak",
+    "untuned",
+    "hard",
+    "half_sampling",
+    "scaling",
+)
 AGAINST = "eager,compile,cudnn,untuned,deterministic,backend_triton,backend_cudnn"
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from tritonops.tuning.sweep import record_row
 
 
 def accesses(kernel):
-    """Its kinds of global access, by width and by the tile axes that a warp lies along, and its barriers."""
+    """Its kinds of global access, by width and by the tile axes that a warp lies along, its barriers and spills."""
     sass, ir = kernel.asm["sass"], kernel.asm["ttgir"]
     warps = dict(re.findall(r"^(#\w+) = #ttg.blocked<.*?threadsPerWarp = \[(.*?)\]", ir, re.M))
     tiles = re.findall(r"= (?:tt\.(load|atomic_rmw)) .*?tensor<([\dx]+)x!tt.ptr<\w+>, (#\w+)>", ir)
@@ -23,9 +23,10 @@ def accesses(kernel):
     }
     widths = {
         f"{op}{width}"
-        for op, width in re.findall(r"\s(LDG|STG|REDG|LDL|STL)[\w.]*?(\.U16|\.64|\.128|)(?:\.[A-Z]{2,}[\w.]*)? ", sass)
+        for op, width in re.findall(r"\s(LDG|STG|REDG)[\w.]*?(\.U16|\.64|\.128|)(?:\.[A-Z]{2,}[\w.]*)? ", sass)
     }
-    return {"widths": sorted(widths), "layouts": sorted(layouts), "barriers": sass.count("BAR.SYNC")}
+    counts = {"barriers": sass.count("BAR.SYNC"), "spills": len(re.findall(r"\sSTL\b", sass))}
+    return {"widths": sorted(widths), "layouts": sorted(layouts), **counts}
 
 
 def describe(labels):

@@ -21,13 +21,14 @@ def test_widths_layouts_and_barriers():
     recorded = json.loads(RECORD.read_text())
     output = python(f"from tests.kernels.machine_code import *; describe({list(recorded)})", interpret=False)
     found = json.loads(output.splitlines()[-1])
-    # Each Triton's own reductions decide how many barriers there are.
+    # Each Triton's own reductions and assembler decide how many barriers and spills there are.
     version = triton.__version__.rpartition(".")[0]
     for label, kernels in found.items():
         for kernel, wanted in itertools.zip_longest(kernels, recorded[label], fillvalue={}):
-            barriers, known = kernel.pop("barriers"), wanted.pop("barriers", {})
+            counts = {name: (kernel.pop(name), wanted.pop(name, {})) for name in ("barriers", "spills")}
             if not os.environ.get("UPDATE_MACHINE_CODE"):
-                assert kernel == wanted and barriers <= known.get(version, max(known.values())), label
-            kernel["barriers"] = known | {version: barriers}
+                assert kernel == wanted, label
+                assert all(count <= known.get(version, max(known.values())) for count, known in counts.values()), label
+            kernel |= {name: known | {version: count} for name, (count, known) in counts.items()}
     if os.environ.get("UPDATE_MACHINE_CODE"):
         RECORD.write_text(json.dumps(found, indent=1) + "\n")

@@ -95,8 +95,14 @@ def _prepare(number: int, row: Row, providers: Sequence[str]) -> None:
     expected = run_exactly(reference, some, grad if grad is None or reduces else grad[part])
     for provider in providers:
         if (function := PROVIDERS[provider](row)) is not None:
-            with _settings(provider):
-                results = run(function, inputs, grad)
+            try:
+                with _settings(provider):
+                    results = run(function, inputs, grad)
+            except RuntimeError as error:
+                if provider not in PEERS:
+                    raise
+                tqdm.write(f"{row.label}: {provider} cannot run it: {str(error).partition(chr(10))[0]}")
+                continue
             if provider not in PEERS:  # torch's own is not always right
                 results = run(function, some, grad) if reduces else tuple(result[part] for result in results)
                 _check(provider, row, results, expected)

@@ -28,7 +28,7 @@ def await_inputs(has_next: tl.tensor) -> None:
 @triton.jit
 def prefetch(source: tl.tensor, slices: tl.tuple, program: tl.tensor) -> None:
     """Asks for a program's whole slice at once, where its loads would wait for memory in turn. See `axes.slices_of`."""
-    if not INTERPRETED and has_hopper() and source is not None:
+    if not INTERPRETED and has_hopper():
         start = program * slices[0]
         size = tl.minimum(slices[0], slices[1] - start).to(tl.int32) * (source.dtype.element_ty.primitive_bitwidth // 8)
         if size > 0:

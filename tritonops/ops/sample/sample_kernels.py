@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from tritonops.engines.arithmetic import narrow, widen
-from tritonops.engines.hopper import await_inputs, prefetch
-from tritonops.engines.indexing import offset_of, program_number
+from tritonops.engines.hopper import await_inputs
+from tritonops.engines.indexing import offset_of
 from tritonops.ops.sample.coordinates import Coordinates, lane_pixels, load_coordinates, store_coordinates
 from tritonops.ops.sample.scatter import add_tap, image_pointers, merge_across, regroup, take_from_above
 from tritonops.ops.sample.taps import Interpolant, axis_taps, interpolate, spread, tap_places
@@ -59,12 +59,10 @@ def sample_kernel(
     sizes: tl.tuple,
     channels: tl.tensor,
     strides: tl.tuple,  # of the three tensors; images list (sample, *spatial, channel)
-    slices: tl.tuple,
     has_next: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     await_inputs(has_next)
-    prefetch(x, slices[0], program_number(layout[0], False))
     CHANNEL: tl.constexpr = SPEC.where.rank + 1
     pixels = lane_pixels(layout, SPEC.where)
     like = widen(tl.zeros([], x.dtype.element_ty))
@@ -151,18 +149,12 @@ def sample_backward_kernel(
     sizes: tl.tuple,
     channels: tl.tensor,
     strides: tl.tuple,  # of the first five tensors
-    slices: tl.tuple,  # of `grad`, `x` and `sums`
     share_stride: tl.tensor,  # from one share of the channels to the next, in `coordinates_grad`
     precision: tl.tensor,
     has_next: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     await_inputs(has_next)
-    if SPEC.across:
-        program = program_number(layout[0], SPEC.where.reverse_order)
-        prefetch(grad, slices[0], program)
-        prefetch(x, slices[1], program)
-        prefetch(sums, slices[2], program)
     RANK: tl.constexpr = SPEC.where.rank
     pixels = lane_pixels(layout, SPEC.where)
     zero = widen(tl.zeros((SPEC.where.block, SPEC.channels), grad.dtype.element_ty))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tritonops.engines.axes import SAME, WHOLE, ceil_div, extents_of, slices_of
+from tritonops.engines.axes import SAME, WHOLE, ceil_div, extents_of
 from tritonops.engines.reduce_plan import add_reduce
 from tritonops.engines.task import SUM, Task
 from tritonops.ops.sample.coordinates import Coordinates, affine_grid_kernel
@@ -17,7 +17,6 @@ from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for
 from tritonops.runtime.plan import Plan
 
 _ENOUGH_PROGRAMS = 2048
-_PREFETCHED_BYTES = 16 << 10  # per program and image
 
 
 def _pixel_layout(
@@ -98,7 +97,6 @@ class _Launches:
         tile = sizes["CHANNELS"], self.across, samples_across, bool(sizes["MERGE"])
         self.spec = SamplerSpec(where, interpolant, *tile)
         self.layout, self.programs = _pixel_layout(where, self.samples, attrs.size, attrs.source == "theta")
-        self.prefetches = last and not is_list and density == 1 and (self.across or name == "forward")
         # Shares cost a backward its partial sums. A planar forward gains from them for longer.
         enough = _ENOUGH_PROGRAMS * (4 if name == "forward" and not self.across else 1)
         self.shares = max(1, min(enough // self.programs, self.channels // (2 * sizes["CHANNELS"])))
@@ -116,13 +114,6 @@ class _Launches:
         image = image.in_memory_order(True)
         return strides_for(image, self.width) if self.across else image.strides
 
-    def slices(self, *images: Buffer | None) -> tuple[Any, ...]:
-        """A warp that keeps the size reads each image about in the order of its programs."""
-        most = _PREFETCHED_BYTES * (self.prefetches and self.shares == 1)
-        return tuple(
-            slices_of(image.in_memory_order(True), self.programs, most) if image else (0, 0) for image in images
-        )
-
     def launch(self, kernel: Any, buffers: Sequence[Buffer | None], *arguments: Any) -> None:
         channels = Static(self.channels) if self.channels <= 4 else Multiple(self.channels, self.width)
         arguments = (self.layout, tuple(self.input_size), channels, *arguments)
@@ -137,7 +128,7 @@ def add_sample(plan: Plan, attrs: Sampling) -> None:
     launches = _Launches(plan, x, target, attrs, "forward", False)
     x = launches.stage(x)
     strides = (launches.strides(x), _coordinate_strides(coordinates, attrs.source), launches.strides(target))
-    launches.launch(sample_kernel, (x, coordinates, target), strides, launches.slices(x))
+    launches.launch(sample_kernel, (x, coordinates, target), strides)
 
 
 def add_sample_backward(plan: Plan, attrs: Sampling) -> None:
@@ -172,9 +163,7 @@ def add_sample_backward(plan: Plan, attrs: Sampling) -> None:
         where, moves = _coordinate_strides(coordinates, attrs.source), _coordinate_strides(shares, attrs.source, True)
         strides = (launches.strides(grad), launches.strides(read), where, launches.strides(sums or peaks), moves)
         buffers = (grad, read, coordinates, sums, shares, peaks)
-        launches.launch(
-            sample_backward_kernel, buffers, strides, launches.slices(grad, read, sums), share_stride, precision
-        )
+        launches.launch(sample_backward_kernel, buffers, strides, share_stride, precision)
 
     if deterministic:
         launch(None, None, None)
