@@ -123,7 +123,7 @@ def _taps_in_row(axes: dict[int, Axis], row: int, source: Buffer) -> tuple[dict[
     return taps, run
 
 
-def _default(target: Buffer, is_flat: bool, taps: int, run: int, rows: Axis | None, shrinks: bool) -> triton.Config:
+def _default(target: Buffer, is_flat: bool, taps: int, rows: Axis | None, shrinks: bool) -> triton.Config:
     """More rows per lane share more loads and cost more multiplications, so the ratio along the rows decides."""
     ratio = max(rows.read / rows.written, rows.written / rows.read) if rows else 1
     if rows and rows.taps(2) >= 2 * rows.taps():  # neighbouring rows share nothing
@@ -172,7 +172,7 @@ def _add_rows(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer,
     name = f"{'flat' if is_flat else 'vectors'}={widest} taps={per_row}/{run} {type_tag(source, target)}"
     name += " box" * bool(next(iter(axes.values())).filter.box)
     name += f" rows={min(rows.taps(), 32)} growth={max(-4, min(round(growth), 3))}" if rows else ""
-    choice = plan.choose("resize", name, CONFIGS, _default(target, is_flat, per_row, run, rows, shrinks), fits)
+    choice = plan.choose("resize", name, CONFIGS, _default(target, is_flat, per_row, rows, shrinks), fits)
     vector, group, unroll = min(widest, choice.kwargs["VECTOR"]), choice.kwargs["ROWS"], choice.kwargs["UNROLL"]
     block = 32 * choice.num_warps * (vector if is_flat else 1)
 
