@@ -13,7 +13,7 @@ KERNELS += " loss loss_total loss_gradient deformable_window walk"
         (90, ("fp32-nchw", "bf16-nhwc", "fp64-nhwc-sliced")),
         (70, ("fp16-nchw",)),
         (80, ("fp16-nchw",)),
-        (100, ("bf16-nhwc",)),
+        (100, ("fp16-nchw", "bf16-nhwc")),
     ],
 )
 def test_every_kernel_compiles(capability, variants):
