@@ -105,14 +105,15 @@ def _passes(task: Task) -> list[list[int]]:
 
 def add_windows(plan: Plan, task: Task) -> None:
     task = task.merged()
-    if task.transposed and add_repeat(plan, task) or add_box_filter(plan, task):
+    if any(add(plan, task) for add in ((add_repeat, add_box_filter) if task.transposed else (add_small_bins,))):
         return
-    if not task.transposed and add_small_bins(plan, task) or len(_passes(task)) > 1 and add_walk(plan, task):
+    passes = _passes(task)
+    if len(passes) > 1 and add_walk(plan, task):
         return
     rules, source, target, reduction, transposed, source_codes = task[:6]
     unpooled, pooled = (target, source) if transposed else (source, target)
     taps = [taps_of(*axis) for axis in zip(rules, unpooled.shape, pooled.shape, strict=True)]
-    passes, codes = _passes(task), source_codes or task.target_codes
+    codes = source_codes or task.target_codes
     for group in passes:
         part = task._replace(source=source, source_codes=source_codes)
         power, root = reduction.power and group is passes[0], reduction.root

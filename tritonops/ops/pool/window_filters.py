@@ -23,20 +23,17 @@ def _box_of(rule: Rule, length: int, bins: int, scale: float) -> Box | None:
 
 
 def add_box_filter(plan: Plan, task: Task) -> bool:
-    """Returns whether it applies, and is the faster way."""
-    rules, source, target, reduction, transposed = task[:5]
+    """For a transposed task. Returns whether it applies."""
+    rules, source, target, reduction = task[:4]
     last = rules[task.axes[-1]]
     is_planar, is_sum = task.axes[-1] == len(rules) - 1, reduction.kind == "sum" and not reduction.power
-    is_uneven = transposed and is_planar and (last.kind == "adaptive" or last.stride.bit_count() > 1)
+    is_uneven = is_planar and (last.kind == "adaptive" or last.stride.bit_count() > 1)
     if not (is_sum and is_uneven and task.axes[0] > 0 and target.numel >= filter_plan.WORTH_TABLES):
         return False
-    filter, axes = Filter(False, False, False, transposed, box="mean" if reduction.mean else "sum"), dict[int, Axis]()
+    filter, axes = Filter(False, False, False, True, box="mean" if reduction.mean else "sum"), dict[int, Axis]()
     for axis in task.axes:
-        length, bins, scale = (
-            target.shape[axis],
-            source.shape[axis],
-            1.0 if axes or task.scale is None else task.scale,
-        )
+        length, bins = target.shape[axis], source.shape[axis]
+        scale = 1.0 if axes or task.scale is None else task.scale  # the first axis carries it
         if (box := _box_of(rules[axis], length, bins, scale)) is None:
             return False
         axes[axis] = Axis(length, bins, box.stride / box.divisor, filter, box)

@@ -43,8 +43,8 @@ CONFIGS = [
     for run in (2, 4)
     for warps in (4, 8)
 ]
-# A program takes QUERIES, and ROWS of their window at once. A second warp costs more in barriers than it saves.
-WINDOW_CONFIGS = [config(1, QUERIES=32, ROWS=rows, REGISTERS=most) for rows in (1, 2) for most in (168, 255)]
+# One warp takes a tile of queries, and ROWS of their window at once. A second costs more in barriers than it saves.
+WINDOW_CONFIGS = [config(1, ROWS=rows, REGISTERS=most) for rows in (1, 2) for most in (168, 255)]
 
 
 class Levels(NamedTuple):
@@ -102,12 +102,13 @@ class _Launches:
         self.coordinates = [made_dense(plan, buffer) for buffer in coordinates]
         (batch, pixels, heads, channels), (_, queries, _, points) = self.value.shape, coordinates[1].shape
         self.has_windows = scatters and _suits_windows(attrs, self.value, queries)
+        scatters_all = scatters and not self.has_windows
         # An atomic takes 16 bytes of fp32 sums, and a wider vector would touch each sector twice.
-        itemsize = (compute_dtype(self.value.dtype) if scatters and not self.has_windows else self.value.dtype).itemsize
+        itemsize = (compute_dtype(self.value.dtype) if scatters_all else self.value.dtype).itemsize
         widest = math.gcd(channels, VECTOR_BYTES // itemsize)
         name = f"{plan.name.partition('::')[2]} {type_tag(self.value)} vector={widest} run={math.gcd(points, 4)}"
         name += " pixels" * (queries == pixels)
-        vectors = 2 if channels * itemsize >= 128 and not (scatters and not self.has_windows) else 1
+        vectors = 2 if channels * itemsize >= 128 and not scatters_all else 1
         choice = plan.choose("deformable", name, CONFIGS, config(BYTES=16, VECTORS=vectors, RUN=4))
         vector, run = max(1, min(widest, choice.kwargs["BYTES"] // itemsize)), math.gcd(points, choice.kwargs["RUN"])
         parts, self.warps = triton.next_power_of_2(channels // vector), choice.num_warps
@@ -125,10 +126,8 @@ class _Launches:
         self.plan.launch(kernel, math.prod(self.counts), self.warps, buffers, (*self.arguments, *arguments), self.spec)
 
     def launch_windows(self, grad: Buffer, sums: Buffer | None, scattered: Sums, taken: Buffer) -> None:
-        choice = self.plan.choose(
-            "deformable_window", type_tag(grad), WINDOW_CONFIGS, config(1, QUERIES=32, ROWS=1, REGISTERS=168)
-        )
-        queries, points = choice.kwargs["QUERIES"], self.attrs.points[0]
+        choice = self.plan.choose("deformable_window", type_tag(grad), WINDOW_CONFIGS, config(1, ROWS=1, REGISTERS=168))
+        queries, points = 32 * choice.num_warps, self.attrs.points[0]
         levels, tiles = _levels(self.attrs, (queries // TILE_WIDTH.value, TILE_WIDTH.value))
         channels, counts = max(16, triton.next_power_of_2(self.value.shape[3])), (*self.counts[:2], tiles, len(levels))
         spec = WindowSpec(queries, points, math.gcd(points, 4), channels, choice.kwargs["ROWS"])
