@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import math
 
 import pytest
@@ -37,6 +39,65 @@ def test_a_difference_shows():
 
     comparison = T.compare(differs, x=torch.ones(1, 1, 2, 2, device=DEVICE))
     assert comparison.outputs == comparison.gradients == (2, 1) and scale.grad is None
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_results_are_found_in_objects(slots):
+    @dataclasses.dataclass(slots=slots)
+    class Prediction:
+        mask: torch.Tensor
+
+    x = torch.full((1, 1, 2, 2), 3.0, device=DEVICE, requires_grad=True)
+    comparison = T.compare(lambda: [Prediction(F.avg_pool2d(x, 2))])
+    assert comparison.outputs == (0, 3) and comparison.gradients.largest_value > 0 and x.grad is None
+    assert T.compare(lambda: F.avg_pool2d(x, 2).item()).outputs == (0, 3)
+    assert "returns no numbers" in str(T.compare(lambda: None))
+
+
+@pytest.mark.parametrize("tool", [T.compare, T.explain])
+@pytest.mark.parametrize("earlier_steps", [0, 1])
+def test_a_whole_training_step_leaves_no_trace(tool, earlier_steps):
+    model, x = small_model(), randn(1, 2, 4, 4, dtype=torch.float64)
+    scale = torch.ones((), device=DEVICE, requires_grad=True)
+    optimizer = torch.optim.Adam([*model.parameters(), scale])
+
+    def train():
+        loss = (model(x) * scale).sum()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    def state():
+        tensors = [*model.parameters(), scale]
+        return [t.detach() for t in tensors], [t.grad for t in tensors], optimizer.state_dict()["state"]
+
+    for _ in range(earlier_steps):
+        train()
+    before = copy.deepcopy(state())
+    result = tool(train)
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    if tool is T.compare:
+        assert result.gradients.largest < 1e-12 < result.gradients.largest_value
+    else:
+        assert [(row.call, row.route) for row in result.rows] == [("max_pool2d", "triton")]
+
+
+@pytest.mark.parametrize("tool", [T.compare, T.explain])
+def test_an_input_keeps_its_graph_and_its_values(tool):
+    leaf = randn(1, 2, 4, 4).requires_grad_()
+    features = leaf.sin()
+    tool(nn.Sequential(nn.ReLU(inplace=True), nn.MaxPool2d(2)), features)
+    assert leaf.grad is None and torch.equal(features, leaf.sin())
+    features.sum().backward()
+    assert torch.equal(leaf.grad, leaf.cos())
+
+
+def test_sparse_and_expanded_state_is_taken():
+    model = small_model()
+    model.register_buffer("adjacency", torch.eye(3).to_sparse())
+    model.register_buffer("unset", torch.tensor(math.nan).expand(3))
+    model.register_buffer("none", torch.empty(0, 3, dtype=torch.bool))
+    assert T.compare(model, randn(1, 2, 4, 4, dtype=torch.float64)).outputs.largest == 0
 
 
 def test_eval_mode_has_no_backward():

@@ -188,14 +188,17 @@ def test_gpus_that_we_do_not_support_get_plain_torch(hip, capability, reason, mo
         assert not launched
 
 
-@pytest.mark.parametrize(("status", "current", "switches"), [(201, 0, True), (0, 0, True), (0, 1, False)])
-def test_a_launch_gets_its_tensors_context(status, current, switches, monkeypatch):
+@pytest.mark.parametrize(("current", "switches"), [(None, True), (0, True), (1, False)])
+def test_a_launch_gets_its_tensors_context(current, switches, monkeypatch):
     calls = []
 
     class Driver:
+        def cuCtxGetCurrent(self, context):
+            context._obj.value = None if current is None else 4096
+
         def cuCtxGetDevice(self, device):
+            assert current is not None
             device._obj.value = current
-            return status
 
         def __getattr__(self, name):
             return lambda *arguments: calls.append((name, *arguments[1:]))

@@ -33,10 +33,12 @@ class Figures(NamedTuple):
 
 
 class Difference(NamedTuple):
-    largest: float  # inf if the shapes differ, or one side alone has a NaN
+    largest: float  # inf if the shapes differ, or one side alone has a NaN; NaN if there is nothing to compare
     largest_value: float  # in torch's result, for scale
 
     def __str__(self) -> str:
+        if math.isnan(self.largest):
+            return "unknown, since the step returns no numbers"
         return f"{self.largest:.2g}, among values up to {self.largest_value:.2g}"
 
 
@@ -45,7 +47,7 @@ class Comparison:
     torch: Figures
     tritonops: Figures
     outputs: Difference
-    gradients: Difference | None  # None for a step with no backward
+    gradients: Difference | None  # None for a step that leaves none
 
     @property
     def speedup(self) -> float:
@@ -85,7 +87,7 @@ class Comparison:
             ("peak memory, MB", *(side.peak_mb for side in sides)),
         ]
         lines = [(*row, f"{row[1] / row[2]:.2f}x" if row[1] and row[2] else "") for row in rows if row[1] == row[1]]
-        step = "training step" if self.gradients else "forward"
+        step = "training step" if self.gradients else "step"
         return "\n".join([
             tabulate(lines, (step, "torch", "tritonops", "gain"), floatfmt=".2f"),
             f"Largest difference in outputs: {self.outputs}",
@@ -95,6 +97,8 @@ class Comparison:
 
 
 def _difference(expected: Sequence[Tensor], results: Sequence[Tensor]) -> Difference:
+    if not expected and not results:
+        return Difference(math.nan, math.nan)
     largest = 0.0 if [t.shape for t in expected] == [t.shape for t in results] else math.inf
     scale = 0.0
     for wanted, result in zip(expected, results, strict=False):
@@ -128,7 +132,7 @@ def measure(rehearsal: Rehearsal, ways: Mapping[str, Way]) -> dict[str, Comparis
 
     inductor.install()  # now, since that drops what was compiled before
     with rehearsal.watching():
-        on_gpu = any(tensor.is_cuda for part in rehearsal.step(finds_leaves=True) for tensor in part)
+        on_gpu = any(tensor.is_cuda for tensor in [*rehearsal.step(finds_leaves=True)[0], *rehearsal.snapshot.values])
     sides: dict[str, Way] = {"torch": contextlib.nullcontext, **ways}
     rounds = ROUNDS if on_gpu else 1
     figures = dict.fromkeys(sides, Figures(math.nan, math.nan, math.nan, {}))
@@ -139,14 +143,14 @@ def measure(rehearsal: Rehearsal, ways: Mapping[str, Way]) -> dict[str, Comparis
         with sides[name]():
             if number == 0:
                 rehearsal.step()  # compiles, which may draw random numbers
-                rehearsal.rewind()
+                rehearsal.snapshot.rewind()
                 results[name] = [[tensor.to("cpu", copy=True) for tensor in part] for part in rehearsal.step()]
             seconds = _seconds_per_step(rehearsal.step, 1, on_gpu)
             if on_gpu:
                 seconds = _seconds_per_step(rehearsal.step, min(math.ceil(_ROUND_SECONDS / seconds), _MOST_STEPS), True)
             walls[name].append(1000 * seconds)
             if on_gpu and number == rounds - 1:
-                rehearsal.rewind()  # so that both sides drop the same layers
+                rehearsal.snapshot.rewind()  # so that both sides drop the same layers
                 figures[name] = _gpu_figures(rehearsal.step)
     figures = {name: figures[name]._replace(wall_ms=statistics.median(walls[name])) for name in sides}
 

@@ -143,7 +143,9 @@ class _Listing:
     def aten(self, func: Any, args: Any, kwargs: Any) -> Any:
         """Calls that go round torch.nn.functional, as in scripted code, and ops that we lack."""
         result, (name, _, overload) = func(*args, **kwargs), func.__name__.partition(".")
-        if (route := _KERNEL_ROUTES.get(name)) and overload == "default" and "backward" not in name:
+        if "backward" in name:
+            return result
+        if (route := _KERNEL_ROUTES.get(name)) and overload == "default":
             call = _on_a_gpu(served, route, args[route.tensors :], args[: route.tensors])
         elif _SPATIAL.search(name) and func.namespace != "tritonops" and self._inside is None:
             call = _left("we have no kernel for it")
@@ -177,7 +179,7 @@ class _AtenOps(compat.DispatchMode):
 
 def _forward(rehearsal: Rehearsal) -> None:
     """A model follows meta inputs there."""
-    source, inputs, keywords = rehearsal.source, rehearsal.inputs, rehearsal.keywords
+    source, (inputs, keywords) = rehearsal.source, rehearsal.arguments()
     state = dict([*source.named_parameters(), *source.named_buffers()]) if rehearsal.is_model else {}
     if any(t.is_meta for t in compat.tensors_in((inputs, keywords))) and not all(t.is_meta for t in state.values()):
         torch.func.functional_call(source, {name: t.to("meta") for name, t in state.items()}, inputs, keywords)

@@ -2,33 +2,20 @@
 
 import contextlib
 import copy
-import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from tritonops.acceleration import models
+from tritonops.acceleration.snapshot import Snapshot
 from tritonops.runtime import compat
-
-
-def _random_state() -> Callable[[], None]:
-    """Returns what puts it back."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-
-    def put_back() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        torch.cuda.set_rng_state_all(gpus)
-
-    return put_back
 
 
 def _leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -40,8 +27,33 @@ def _leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
-def _state_of(model: nn.Module) -> list[Any]:
-    return [*model.parameters(), *model.buffers()]
+def _results_in(value: Any, depth: int = 2) -> Iterator[Tensor]:
+    """Also plain floats, and the tensors in objects such as dataclasses, which torch does not look into."""
+    for leaf in compat.leaves_of(value):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif isinstance(leaf, float):
+            yield torch.tensor(leaf, dtype=torch.float64, device="cpu")
+        elif depth and not callable(leaf):
+            slots = [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())]
+            yield from _results_in([*getattr(leaf, "__dict__", {}).values(), *slots], depth - 1)
+
+
+def _spared_if_lazy(model: nn.Module) -> nn.Module:
+    """A first call shapes lazy tensors for good, so such a model's copy takes it."""
+    lazy = [t for t in (*model.parameters(), *model.buffers()) if bool(is_lazy(t))]
+    return copy.deepcopy(model, {id(t): type(t)(t.requires_grad, t.device, t.dtype) for t in lazy}) if lazy else model
+
+
+class _BeforeBackward(TorchFunctionMode):
+    def __init__(self, listener: Callable[[list[Tensor]], None]) -> None:
+        super().__init__()
+        self.listener = listener
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.backward or func is torch.autograd.backward:
+            self.listener(compat.tensors_in(args[0]))
+        return func(*args, **(kwargs or {}))
 
 
 class Rehearsal(contextlib.ExitStack):
@@ -55,60 +67,44 @@ class Rehearsal(contextlib.ExitStack):
         if not callable(source):
             raise TypeError(f"model must be a torch.nn.Module or a function, got {type(source).__name__}")
         self.is_model = isinstance(source, nn.Module)
-        if self.is_model and (
-            lazy := [t for t in _state_of(source) if bool(is_lazy(t))]
-        ):  # a first call shapes its copy
-            source = copy.deepcopy(source, {id(t): type(t)(t.requires_grad, t.device, t.dtype) for t in lazy})
-        self.source, self.models = source, list[nn.Module]()
-        self.inputs, self.keywords = compat.map_tensors(
-            lambda t: t if t.is_leaf else t.detach().requires_grad_(), (tuple(inputs), dict(keywords))
-        )
+        self.source: Any = _spared_if_lazy(source) if isinstance(source, nn.Module) else source
+        self.models: list[nn.Module] = []
         self.paths: dict[nn.Module, str] = {}
         self.running: list[nn.Module] = []  # from the outermost module inward
-        self._values: dict[Tensor, Tensor | None] = {}
-        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
+        self._arguments = tuple(inputs), dict(keywords)
+        # A backward must stop at these inputs, or it would free the user's graph.
+        self._cut = {t: t.detach().requires_grad_() for t in compat.tensors_in(self._arguments) if not t.is_leaf}
         self._seeds: dict[Any, Tensor] = {}
+        self._has_own_backward = False
 
     def __enter__(self) -> "Rehearsal":
-        self._rewind_randomness = _random_state()
-        self.callback(self.rewind)
+        self.snapshot = self.enter_context(Snapshot())
         self.enter_context(models.switched(False))
-        self._keep(compat.tensors_in((self.inputs, self.keywords)))
+        self.snapshot.keep(self._cut.get(tensor, tensor) for tensor in compat.tensors_in(self._arguments))
         if isinstance(owner := self.source if self.is_model else getattr(self.source, "__self__", None), nn.Module):
             self._adopt(owner, "")
         return self
 
-    def _keep(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in tensors:
-            if tensor not in self._values and not is_lazy(tensor):
-                self._values[tensor] = None if tensor.is_meta else tensor.detach().to("cpu", copy=True)
-                if tensor.requires_grad and tensor.is_leaf:
-                    self.callback(setattr, tensor, "grad", tensor.grad)
-                    tensor.grad = None
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """For one step. An input that was cut from its graph is a copy, which a model may change in place."""
+        if not self._cut:
+            return self._arguments
+        copies = {tensor: leaf.clone() for tensor, leaf in self._cut.items()}
+        return compat.map_tensors(lambda tensor: copies.get(tensor, tensor), self._arguments)
 
     def _adopt(self, model: nn.Module, name: str) -> None:
         self.models.append(model)
         self.enter_context(models.set_aside(model))
-        self._keep(_state_of(model))
+        self.snapshot.keep_model(model)
         for path, module in model.named_modules(prefix=name):
             self.paths.setdefault(module, ".".join(part for part in path.split(".") if part != "_orig_mod"))
-            self._buffers += [(module, *item) for item in module.named_buffers(recurse=False) if not is_lazy(item[1])]
             if isinstance(module, nn.DataParallel):  # its other threads would go unseen
                 self.callback(setattr, module, "device_ids", module.device_ids)
                 module.device_ids = module.device_ids[:1]
 
-    @torch.no_grad()
-    def rewind(self) -> None:
-        """The next step starts as the first did."""
-        self._rewind_randomness()
-        for module, name, buffer in self._buffers:
-            if getattr(module, name) is not buffer:
-                setattr(module, name, buffer)
-        for tensor, value in self._values.items():
-            if value is not None and not torch.equal(tensor.cpu(), value):
-                tensor.data = (tensor.data if tensor.shape == value.shape else tensor.new_empty(value.shape)).copy_(
-                    value
-                )
+    def _hear_backward(self, ends: list[Tensor]) -> None:
+        self._has_own_backward = True
+        self.snapshot.keep(_leaves_behind(ends))
 
     @contextlib.contextmanager
     def watching(self, prepare: Callable[[nn.Module], Any] = lambda _: None) -> Iterator[None]:
@@ -129,13 +125,16 @@ class Rehearsal(contextlib.ExitStack):
         with (
             register_module_forward_pre_hook(enter),
             register_module_forward_hook(leave, always_call=True),
+            register_optimizer_step_pre_hook(self.snapshot.keep_optimizer),
+            _BeforeBackward(self._hear_backward),
             torch.compiler.set_stance("force_eager"),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
             yield
         models.disable()  # ends a forward that lost its hooks as it began
-        self._keep([tensor for model in self.models for tensor in _state_of(model)])  # those that were lazy
+        for model in self.models:
+            self.snapshot.keep_model(model)  # for the tensors that were lazy
 
     @contextlib.contextmanager
     def routed(self) -> Iterator[None]:
@@ -157,15 +156,18 @@ class Rehearsal(contextlib.ExitStack):
         """(outputs, gradients). Unless a model is in eval mode, it goes back from a `loss`, or else all outputs."""
         torch.clear_autocast_cache()
         with torch.set_grad_enabled(torch.is_grad_enabled() and (not self.is_model or self.source.training)):
-            result = self.source(*self.inputs, **self.keywords)
-        outputs, loss = compat.tensors_in(result), result.get("loss") if isinstance(result, Mapping) else None
+            inputs, keywords = self.arguments()
+            result = self.source(*inputs, **keywords)
+        outputs = list(_results_in(result))
+        loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
         ends = [end for end in ([loss] if isinstance(loss, Tensor) else outputs) if end.requires_grad]
-        if finds_leaves:
-            self._keep(_leaves_behind(ends))
-        if ends:
+        if ends and not self._has_own_backward:
+            if finds_leaves:
+                self.snapshot.keep(_leaves_behind(ends))
             with torch.autocast(ends[0].device.type, enabled=False):
                 torch.autograd.backward(ends, [self._seed(*pair) for pair in enumerate(ends)])
-        leaves = [tensor for tensor in self._values if tensor.is_leaf and tensor.grad is not None]
+            self._has_own_backward = False  # that one was ours
+        leaves = [tensor for tensor in self.snapshot.values if tensor.is_leaf and tensor.grad is not None]
         gradients: list[Any] = [leaf.grad for leaf in leaves]
         for leaf in leaves:
             leaf.grad = None

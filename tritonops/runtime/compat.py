@@ -180,8 +180,12 @@ def unregister(*libraries: torch.library.Library) -> None:
         library._destroy()
 
 
+def leaves_of(value: Any) -> list[Any]:
+    return torch.utils._pytree.tree_leaves(value)
+
+
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, torch.Tensor)]
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:

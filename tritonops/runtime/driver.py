@@ -72,7 +72,8 @@ def _create(name: str, *arguments: Any) -> c_void_p:
 
 def ensure_context(device: int) -> None:
     """We go round CUDA's runtime, so this thread's context may be missing, or another GPU's than torch reports."""
-    if _driver().cuCtxGetDevice(byref(current := ctypes.c_int())) or current.value != device:
+    _driver().cuCtxGetCurrent(byref(context := c_void_p()))  # first, since a sanitizer reports any call that fails
+    if not context or _driver().cuCtxGetDevice(byref(current := ctypes.c_int())) or current.value != device:
         _call("cuCtxSetCurrent", _create("cuDevicePrimaryCtxRetain", device))
 
 
