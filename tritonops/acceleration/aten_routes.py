@@ -14,8 +14,8 @@ from tritonops.ops.arguments import ArgumentError
 from tritonops.ops.pad.pad_checks import check_pad
 from tritonops.ops.pool.pool_checks import TORCH_POOLS
 from tritonops.ops.pool.pool_ops import indexed_max, indexed_unpool
+from tritonops.ops.resize.planar_copy import NoAttrs, planar_copy
 from tritonops.ops.resize.resize_checks import FILTERED, resizing
-from tritonops.ops.sample.restage import NoAttrs, planar_copy
 from tritonops.ops.sample.roi import check_roi_align
 from tritonops.ops.sample.sample_checks import check_affine_grid, check_grid_sample
 from tritonops.ops.sample.sample_ops import gradient_attrs, sample_backward, widening_sample

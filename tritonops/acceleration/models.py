@@ -79,11 +79,8 @@ def _names_in_class(kind: Any) -> dict[str, set[str]]:
     names: dict[str, set[str]] = {}
     for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
         for name, method in vars(base).items():
-            codes = (
-                [inspect.unwrap(method).__code__]
-                if inspect.isfunction(method) and inspect.isfunction(inspect.unwrap(method))
-                else []
-            )
+            function = inspect.unwrap(method) if inspect.isfunction(method) else None
+            codes = [function.__code__] if inspect.isfunction(function) else []
             for code in codes:
                 codes += filter(inspect.iscode, code.co_consts)
                 names.setdefault(name, set()).update(code.co_names)

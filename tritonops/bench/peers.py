@@ -43,9 +43,7 @@ def plain(row: Row) -> Callable[..., Any]:
     op, attrs, *_ = call_behind(*row.on_meta())
     assert op is not None
     if row.op == "deformable_attention":
-        return lambda value, where, weights: op.in_plain_torch(attrs, (value, where.flatten(3, 4), weights.flatten(3)))[
-            0
-        ]
+        return lambda value, *rest: op.in_plain_torch(attrs, (value, *(tensor.flatten(3, 4) for tensor in rest)))[0]
     if row.op == LOSS:
         return lambda logits, labels: op.plain(attrs, logits, labels, labels)[0]
     return lambda *inputs: op.in_plain_torch(attrs, inputs)[0]

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tritonops import functional
+from tritonops.bench.inputs import SECOND_INPUTS
 from tritonops.ops.resize.resize_checks import FILTERED
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
@@ -61,7 +61,7 @@ class Row(NamedTuple):
         return self.ours(**{"backend": None} if "backend" in self.arguments else {}), self.inputs("meta")
 
     def inputs(self, device: Any) -> list[Tensor]:
-        """Fresh random inputs: the data, and a sampler's coordinates."""
+        """Fresh random inputs: the data, and then any coordinates, boxes or labels."""
         dtype, layout, sliced = _VARIANT.fullmatch(self.variant).groups()  # type: ignore[union-attr]
         batch, channels, *size = self.workload["shape"]
         stored = [length + 3 * bool(sliced) for length in size]
@@ -72,18 +72,12 @@ class Row(NamedTuple):
         if self.arguments.get("norm_type", self.arguments.get("p", 2)) % 2:
             x.abs_()  # or a sum of powers could have no root
         inputs = [x[(slice(None), slice(None), *(slice(1, 1 + length) for length in size))] if sliced else x]
-        if self.op in SAMPLERS:
-            inputs.append(_coordinates(self, batch, size, device).to(torch.promote_types(x.dtype, torch.float32)))
-        elif self.op == "deformable_attention":
-            inputs += [tensor.to(torch.promote_types(x.dtype, torch.float32)) for tensor in _points(self, device)]
-        inputs = [tensor.detach().requires_grad_(self.mode == "train") for tensor in inputs]
-        if self.op == "roi_align":
-            inputs.append(_boxes(self, device).to(torch.promote_types(x.dtype, torch.float32)))
-        elif self.op == LOSS:
-            labels = torch.randint(channels, (batch, *self.workload.get("labels", size)), device=device)
-            ignored = torch.rand(labels.shape, device=device) < 0.1
-            inputs.append(labels.masked_fill(ignored, self.arguments.get("ignore_index", -100)))
-        return inputs
+        if self.op in SECOND_INPUTS:
+            inputs += SECOND_INPUTS[self.op](self.workload, device)
+        if self.op != LOSS:
+            inputs[1:] = [tensor.to(torch.promote_types(x.dtype, torch.float32)) for tensor in inputs[1:]]
+        learnt = 1 if self.op in ("roi_align", LOSS) else len(inputs)
+        return [tensor.detach().requires_grad_(self.mode == "train" and i < learnt) for i, tensor in enumerate(inputs)]
 
     def gradient(self, inputs: Sequence[Tensor]) -> Tensor | None:
         return torch.randn_like(first(self.ours()(*inputs))) if self.mode == "train" else None
@@ -115,58 +109,6 @@ class Row(NamedTuple):
 
 def first(result: Any) -> Tensor:
     return result[0] if isinstance(result, tuple) else result
-
-
-def _smooth_flow(batch: int, size: Sequence[int], device: Any) -> Tensor:
-    """Displacements of about 4 pixels, which change over about 32."""
-    coarse = 4 * torch.randn(batch, len(size), *(length // 32 + 2 for length in size), device=device)
-    return F.interpolate(coarse, tuple(size), mode="bilinear" if len(size) == 2 else "trilinear", align_corners=True)
-
-
-def _coordinates(row: Row, batch: int, size: Sequence[int], device: Any) -> Tensor:
-    rank = len(size)
-    if row.op == "spatial_transformer":
-        return torch.eye(rank, rank + 1, device=device) + 0.15 * torch.randn(batch, rank, rank + 1, device=device)
-    if row.op == "warp":
-        return _smooth_flow(batch, size, device)
-    kind, points = row.workload["grid"]["kind"], row.workload["grid"]["size"]
-    if kind == "random":
-        return torch.rand(batch, *points, rank, device=device) * 2 - 1
-    pixel = 2 / torch.tensor([max(length - 1, 1) for length in reversed(size)], device=device)
-    spans = [
-        torch.linspace(-1, 1, n, device=device) if kind == "flow" else torch.arange(n, device=device) - n // 2.0
-        for n in points
-    ]
-    lattice = torch.stack(torch.meshgrid(*spans, indexing="ij")[::-1], -1)
-    if kind == "flow":
-        return (lattice + _smooth_flow(batch, points, device).movedim(1, -1) * pixel).contiguous()
-    return lattice * pixel + torch.rand(batch, *[1] * rank, rank, device=device) * 2 - 1
-
-
-def _points(row: Row, device: Any) -> tuple[Tensor, Tensor]:
-    """Locations about 2 pixels from each query's place, which is its own pixel or a random one, and softmax weights."""
-    (batch, _, heads, _), shapes = row.workload["shape"], row.arguments["shapes"]
-    if "queries" in row.workload:
-        places = torch.rand(batch, row.workload["queries"], 2, device=device)
-    else:
-        lines = [[(torch.arange(length, device=device) + 0.5) / length for length in size] for size in shapes]
-        places = torch.cat([torch.stack(torch.meshgrid(*line, indexing="ij")[::-1], -1).view(-1, 2) for line in lines])[
-            None
-        ]
-    offsets = 2 * torch.randn(
-        batch, places.shape[1], heads, len(shapes), row.workload.get("points", 4), 2, device=device
-    )
-    locations = places[:, :, None, None, None] + offsets / torch.tensor(shapes, device=device).flip(1)[:, None]
-    return locations, torch.randn(offsets.shape[:-1], device=device).flatten(3).softmax(3).view(offsets.shape[:-1])
-
-
-def _boxes(row: Row, device: Any) -> Tensor:
-    """At random places."""
-    (batch, _, height, width), count = row.workload["shape"], row.workload.get("boxes", 512)
-    sides = torch.empty(count, 2, device=device).uniform_(*row.workload.get("sides", (7, 28)))
-    corners = torch.rand(count, 2, device=device) * (torch.tensor([width, height], device=device) - sides)
-    images = torch.arange(count, device=device)[:, None] * batch // count
-    return torch.cat([images, torch.cat([corners, corners + sides], 1) / row.arguments.get("spatial_scale", 1)], 1)
 
 
 def _rows(suite: str, workload: Any) -> list[Row]:

@@ -94,10 +94,8 @@ def add_tables(plan: Plan, windows: Sequence[tuple[Axis, int, int, int]], elemen
         plan.launch(filter_totals_kernel, grid, 4, (totals,), (tuple(maps),), filter, reach=reach)
     if elements >= max(WORTH_TABLES, 4 * weights_at):
         starts = plan.empty((starts_at,), torch.int64 if reach >= WIDE_FROM else torch.int32)
-        weights, grid = (
-            plan.empty((weights_at,), dtype),
-            (ceil_div(max(m.pitch * m.taps for m in maps), 128), len(maps)),
-        )
+        weights = plan.empty((weights_at,), dtype)
+        grid = ceil_div(max(axis.pitch * axis.taps for axis in maps), 128), len(maps)
         plan.launch(filter_tables_kernel, grid, 4, (starts, weights, totals), (tuple(maps),), filter, reach=reach)
     return (starts, weights, None if weights else totals), maps
 

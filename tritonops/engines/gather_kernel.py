@@ -147,10 +147,8 @@ def _image(index: tl.tensor, sizes: tl.tuple, RULE: tl.constexpr, J: tl.constexp
         exists = tl.full(index.shape, 1, tl.int1)
         has_left, has_right = index > 0, index < sizes.target - 1
     else:
-        left, right = (
-            sizes.before + index - (sizes.kept[1] - sizes.kept[0]),
-            sizes.before + index + (sizes.kept[1] - sizes.kept[0]),
-        )
+        left = sizes.before + index - (sizes.kept[1] - sizes.kept[0])
+        right = sizes.before + index + (sizes.kept[1] - sizes.kept[0])
         exists = (index >= sizes.kept[0]) & (index < sizes.kept[1])
         has_left, has_right = exists, exists
     has_left &= left >= 0

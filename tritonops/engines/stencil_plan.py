@@ -172,10 +172,8 @@ def shape_class_of(task: Task, geometry: Geometry) -> str:
 
 def accesses_of(task: Task, tile: Tile) -> tuple[list[Any], tuple[Any, ...]]:
     """(the sizes of the source and the target, the strides of all six tensors), with the tile's alignments."""
-    widths, buffers = (
-        (tile.source_width, tile.target_width if tile.target_aligned else 1),
-        (*task.buffers, task.lp_result, task.lp_input),
-    )
+    widths = tile.source_width, tile.target_width if tile.target_aligned else 1
+    buffers = *task.buffers, task.lp_result, task.lp_input
     sizes = [
         (*b.shape[:-1], Multiple(b.shape[-1], width))
         for b, width in zip((task.source, task.target), widths, strict=True)

@@ -35,10 +35,8 @@ def make_spec(
     block: int, rules: tuple[Rule, ...], tile: Tile, reduction: Reduction, transposed: bool, fill: float
 ) -> StencilSpec:
     split = rules[-1] != SAME
-    source_step, target_step = (
-        list(tile.windows),
-        [count * rule.stride for count, rule in zip(tile.windows, rules, strict=True)],
-    )
+    source_step = list(tile.windows)
+    target_step = [count * rule.stride for count, rule in zip(tile.windows, rules, strict=True)]
     if not transposed:
         source_step, target_step = target_step, source_step
     taps = [

@@ -9,7 +9,7 @@ import ctypes
 import functools
 import hashlib
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
 
@@ -127,17 +127,9 @@ def binary_for(source: Source, capability: int) -> driver.Binary:
     return driver.Binary.of(source.compile(capability))
 
 
-def _like(original: tuple[Any, ...], items: Any) -> tuple[Any, ...]:
+def _like(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
     """A kernel reads a NamedTuple by its fields' names."""
     return original._make(items) if hasattr(original, "_make") else tuple(items)
-
-
-def _numbers(kind: Any, value: Any) -> Iterator[Any]:
-    if isinstance(kind, tuple):
-        for pair in zip(kind, value, strict=True):
-            yield from _numbers(*pair)
-    elif kind != "constexpr":
-        yield _NUMBERS[kind](value)
 
 
 class Launch:
@@ -162,43 +154,45 @@ class Launch:
         self._real = "fp64" if any(buffer.dtype == torch.float64 for buffer in present) else "fp32"
         self._constants: list[tuple[tuple[int, ...], Any]] = []
         self._divisibility: list[tuple[tuple[int, ...], int]] = []
-        types, values = self._describe((*buffers, *arguments, 0, Static(spec)), ())
-        self._types, self._values = types[len(buffers) : -1], values[len(buffers) : -2]
+        self._numbers: list[Any] = []  # in the binary's order; the last stands for `has_next`
+        types = self._describe((*buffers, *arguments, 0, Static(spec)), ())
         function, hints = kernel.fn, (tuple(self._constants), tuple(self._divisibility))
         self.source = Source(function.__module__, function.__name__, types, *hints, num_warps, registers)
 
-    def _describe(self, argument: Any, path: tuple[int, ...]) -> tuple[Any, Any]:
-        """(Triton's type, the value to pass)."""
+    def _number(self, kind: str, value: Any) -> str:
+        self._numbers.append(_NUMBERS[kind](value))
+        return kind
+
+    def _describe(self, argument: Any, path: tuple[int, ...]) -> Any:
+        """Triton's type for it. Its value goes to the numbers or to the constants."""
         match argument:
             case int():
-                return self._integer, argument
+                return self._number(self._integer, argument)
             case Buffer():
                 if argument.aligned:
                     self._divisibility.append((path, VECTOR_BYTES))
-                return "*" + _TYPES[argument.dtype], None
+                return "*" + _TYPES[argument.dtype]
             case tuple():
-                parts = [self._describe(part, (*path, i)) for i, part in enumerate(argument)]
-                return _like(argument, (part[0] for part in parts)), _like(argument, (part[1] for part in parts))
+                return _like(argument, [self._describe(part, (*path, i)) for i, part in enumerate(argument)])
             case Multiple(value, of):
                 assert value % of == 0
                 self._divisibility.append((path, of))
-                return self._integer, value
+                return self._number(self._integer, value)
             case Divisor(value):
                 shift = (value - 1).bit_length()
                 multiplier = -(-(1 << (31 + shift)) // value) - (1 << 32)  # as an int32's bits
-                return (self._integer,) * 3, (value, multiplier, shift)
+                return tuple([self._number(self._integer, part) for part in (value, multiplier, shift)])
             case Bits(value):
-                return "i64", value
+                return self._number("i64", value)
             case float():
-                return self._real, argument
-        value = argument.value if isinstance(argument, Static) else argument
-        self._constants.append((path, value))
-        return "constexpr", value
+                return self._number(self._real, argument)
+        self._constants.append((path, argument.value if isinstance(argument, Static) else argument))
+        return "constexpr"
 
     def parameters(self) -> tuple[list[int], list[Any]]:
         """What the binary takes: (the slots of its pointers, its numbers)."""
-        numbers = _numbers(self._types, (*self._values, self.has_next))
-        return [buffer.slot for buffer in self.buffers if buffer], list(numbers)
+        numbers = [*self._numbers[:-1], _NUMBERS[self._integer](self.has_next)]
+        return [buffer.slot for buffer in self.buffers if buffer], numbers
 
     def bind(self, device: int) -> driver.Step:
         if compat.INTERPRETED:
@@ -206,15 +200,17 @@ class Launch:
         return driver.launcher(binary_for(self.source, capability_of(device)), device, self.grid, *self.parameters())
 
     def _interpret(self, _stream: int, tensors: Sequence[Any]) -> None:
-        """With the argument types that the compiled kernel would have."""
+        """With the very numbers and types that the compiled kernel would get."""
+        numbers, constants = iter(self.parameters()[1]), dict(self._constants)
 
-        def typed(kind: Any, value: Any) -> Any:
+        def typed(kind: Any, path: tuple[int, ...]) -> Any:
             if isinstance(kind, tuple):
-                return _like(kind, map(typed, kind, value))
+                return _like(kind, [typed(part, (*path, i)) for i, part in enumerate(kind)])
             if kind == "constexpr":
-                return tl.constexpr(value) if isinstance(value, int) else value
-            return scalar(value, kind)
+                return tl.constexpr(constants[path]) if isinstance(constants[path], int) else constants[path]
+            return scalar(next(numbers).value, kind)
 
         pointers = [buffer and tensors[buffer.slot].detach().view(buffer.dtype) for buffer in self.buffers]
+        kinds = list(enumerate(self.source.types))[len(pointers) : -1]
         with compat.interpreter_scalars() as scalar, np.errstate(all="ignore"):
-            self.kernel[self.grid](*pointers, *typed(self._types, (*self._values, self.has_next)), self.spec)
+            self.kernel[self.grid](*pointers, *(typed(kind, (i,)) for i, kind in kinds), self.spec)

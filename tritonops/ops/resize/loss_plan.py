@@ -8,8 +8,8 @@ from tritonops.engines.axes import ceil_div, extents_of, type_tag
 from tritonops.engines.filter_plan import Axis, add_tables
 from tritonops.engines.filter_taps import Filter
 from tritonops.engines.gather_plan import made_dense
+from tritonops.engines.restage import add_restage, flat_image
 from tritonops.ops.resize.loss_kernels import LossSpec, loss_gradient_kernel, loss_kernel, loss_total_kernel
-from tritonops.ops.sample.restage import add_restage, flat_image
 from tritonops.runtime.buffers import Buffer, compute_dtype, dense_strides
 from tritonops.runtime.launch import Bits
 from tritonops.runtime.plan import Plan, config

@@ -23,10 +23,10 @@ from tritonops.ops.arguments import (
 )
 from tritonops.ops.sample.deformable_kernels import DeformableSpec, deformable_backward_kernel, deformable_kernel
 from tritonops.ops.sample.deformable_windows import TILE_WIDTH, WindowSpec, deformable_window_kernel
-from tritonops.ops.sample.restage import Sums
 from tritonops.ops.sample.sample_checks import check_coordinates
 from tritonops.ops.sample.sample_ops import sample
 from tritonops.ops.sample.sample_tiles import Sampling
+from tritonops.ops.sample.scatter import Sums
 from tritonops.ops.sample.taps import interpolant_of
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, Layout, compute_dtype
 from tritonops.runtime.call import Call
@@ -36,6 +36,7 @@ from tritonops.runtime.op import Op, Tensors, wants_higher_order
 from tritonops.runtime.plan import Plan, config
 
 MOST_LEVELS = 64
+_INTERPOLANT = interpolant_of("bilinear", "zeros", (0, 0), in_pixels=True)
 # A lane holds at most VECTORS vectors of BYTES. RUN: points per turn of the loop.
 CONFIGS = [
     config(warps, BYTES=size, VECTORS=vectors, RUN=run)
@@ -74,9 +75,8 @@ def _composed(
 
 def _from_samples(attrs: Levels, *tensors: Tensor) -> Tensor:
     def sampler(image: Tensor, grid: Tensor) -> Tensor:
-        return sample(Sampling(tuple(grid.shape[1:3]), False, "grid", "bilinear", "zeros", False, (0, 0)), image, grid)[
-            0
-        ]
+        sampling = Sampling(tuple(grid.shape[1:3]), False, "grid", "bilinear", "zeros", False, (0, 0))
+        return sample(sampling, image, grid)[0]
 
     return _composed(sampler, attrs, *tensors)
 
@@ -113,11 +113,8 @@ class _Launches:
         vector, run = max(1, min(widest, choice.kwargs["BYTES"] // itemsize)), math.gcd(points, choice.kwargs["RUN"])
         parts, self.warps = triton.next_power_of_2(channels // vector), choice.num_warps
         vectors = min(parts, choice.kwargs["VECTORS"]) if parts * vector == channels else 1
-        interpolant, count = (
-            interpolant_of("bilinear", "zeros", (0, 0), in_pixels=True),
-            max(1, 32 * self.warps * vectors // parts),
-        )
-        self.spec = DeformableSpec(interpolant, count, parts // vectors, vectors, vector, run)
+        count = max(1, 32 * self.warps * vectors // parts)
+        self.spec = DeformableSpec(_INTERPOLANT, count, parts // vectors, vectors, vector, run)
         self.counts, levels = (batch, heads, ceil_div(queries, count)), _levels(attrs, (1, 1))[0]
         sizes = queries, heads, Multiple(channels, vector), points
         self.arguments = sizes, extents_of(self.counts), strides_for(self.value, vector), levels
@@ -133,15 +130,8 @@ class _Launches:
         spec = WindowSpec(queries, points, math.gcd(points, 4), channels, choice.kwargs["ROWS"])
         buffers = grad, *self.coordinates, sums, scattered.peaks, taken
         arguments = self.arguments[0], extents_of(counts), levels, scattered.precision
-        self.plan.launch(
-            deformable_window_kernel,
-            math.prod(counts),
-            choice.num_warps,
-            buffers,
-            arguments,
-            spec,
-            registers=choice.kwargs["REGISTERS"],
-        )
+        programs, most = math.prod(counts), choice.kwargs["REGISTERS"]
+        self.plan.launch(deformable_window_kernel, programs, choice.num_warps, buffers, arguments, spec, registers=most)
 
 
 class Deformable(Op):
@@ -168,10 +158,8 @@ class Deformable(Op):
             return torch.func.vjp(lambda *inputs: _from_samples(ctx.attrs, *inputs), *saved)[1](grads[0])
         wants = ctx.needs_input_grad[-3:]
         attrs = Levels._make((*ctx.attrs[:3], *wants, torch.are_deterministic_algorithms_enabled()))
-        return [
-            grad if wanted else None
-            for grad, wanted in zip(deformable_backward(attrs, grads[0], *saved), wants, strict=True)
-        ]
+        gradients = deformable_backward(attrs, grads[0], *saved)
+        return [gradient if wanted else None for gradient, wanted in zip(gradients, wants, strict=True)]
 
 
 class DeformableBackward(Op):

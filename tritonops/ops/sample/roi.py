@@ -9,6 +9,7 @@ import triton
 from torch import Tensor
 
 from tritonops.engines.axes import ceil_div, extents_of, type_tag
+from tritonops.engines.restage import add_restage, flat_image
 from tritonops.ops.arguments import (
     ArgumentError,
     check_addressable,
@@ -19,9 +20,9 @@ from tritonops.ops.arguments import (
     integer,
     integers,
 )
-from tritonops.ops.sample.restage import Sums, add_restage, flat_image
 from tritonops.ops.sample.roi_kernels import RoiSpec, roi_align_backward_kernel, roi_align_kernel
 from tritonops.ops.sample.sample_checks import check_coordinates
+from tritonops.ops.sample.scatter import Sums
 from tritonops.ops.sample.taps import interpolant_of
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, Layout, compute_dtype, is_channels_last
 from tritonops.runtime.call import Call
@@ -31,6 +32,8 @@ from tritonops.runtime.plan import Plan, config
 
 MOST_BINS, MOST_SAMPLES = 4096, 64  # per axis: of a box, and of a bin
 _PIXELS_PER_BIN = 16  # a channels-last copy of the images pays only if the boxes read a fair part of them
+_ENOUGH_PROGRAMS = 8192
+_INTERPOLANT = interpolant_of("bilinear", "border", (0, 0), in_pixels=True)
 # PARTS threads share a bin or a pixel, and each holds a vector in each of TILES tiles of channels.
 CONFIGS = [
     config(warps, PARTS=parts, TILES=tiles)
@@ -59,40 +62,38 @@ def _channels_together(plan: Plan, image: Buffer) -> Buffer:
     return staged
 
 
+def _choose(plan: Plan, attrs: Boxes, source: Buffer, vector: int) -> triton.Config:
+    needed = min(triton.next_power_of_2(ceil_div(source.shape[1], 8 * vector)), 8)
+    name = f"{'backward' if attrs.transposed else 'forward'} {type_tag(source)} vector={vector} tiles={needed}"
+    name += " channels-last" * attrs.channels_last
+    default = config(PARTS=8, TILES=min(needed, 8 if attrs.transposed and source.dtype.itemsize < 4 else 4))
+    return plan.choose("roi_align", name, CONFIGS, default, lambda c: math.prod(c.kwargs.values()) <= 8 * needed)
+
+
 def _add_roi_align(plan: Plan, attrs: Boxes) -> None:
     (source, boxes), (target,), back = plan.inputs, plan.outputs, attrs.transposed
     channels, count = source.shape[1], boxes.shape[0]
     is_worth_staging = back or _PIXELS_PER_BIN * count * math.prod(attrs.size) >= math.prod(attrs.images)
     source = _channels_together(plan, source) if is_worth_staging else source
     vector = math.gcd(channels, VECTOR_BYTES // (compute_dtype(source.dtype) if back else source.dtype).itemsize)
-    needed = min(triton.next_power_of_2(ceil_div(channels, 8 * vector)), 8)
-    name = f"{'backward' if back else 'forward'} {type_tag(source)} vector={vector} tiles={needed}"
-    name += " channels-last" * attrs.channels_last
-    default = config(PARTS=8, TILES=min(needed, 8 if back and source.dtype.itemsize < 4 else 4))
-    choice = plan.choose(
-        "roi_align", name, CONFIGS, default, lambda c: c.kwargs["PARTS"] * c.kwargs["TILES"] <= 8 * needed
-    )
-    block, width, tiles = (
-        32 * choice.num_warps // choice.kwargs["PARTS"],
-        choice.kwargs["PARTS"] * vector,
-        choice.kwargs["TILES"],
-    )
-    interpolant = interpolant_of("bilinear", "border", (0, 0), in_pixels=True)
-    spec = RoiSpec(interpolant, block, width, tiles, attrs.aligned, attrs.ratio == 0, attrs.channels_last)
+    choice = _choose(plan, attrs, source, vector)
+    parts, tiles = choice.kwargs["PARTS"], choice.kwargs["TILES"]
+    block, width = 32 * choice.num_warps // parts, parts * vector
+    spec = RoiSpec(_INTERPOLANT, block, width, tiles, attrs.aligned, attrs.ratio == 0, attrs.channels_last)
     sums = Sums.zeroed(plan, target, True, attrs.deterministic, count) if back else Sums(target)
     strides = [strides_for(image and image.in_memory_order(True), vector) for image in (source, sums.sums)]
     sizes = attrs.images[0], attrs.images[1:], attrs.size, attrs.ratio
-    arguments = sizes, Multiple(channels, vector), (strides[0], boxes.strides, strides[1]), attrs.scale
+    shared = sizes, Multiple(channels, vector), (strides[0], boxes.strides, strides[1]), attrs.scale
     if back:
-        shares = max(12, min(64, 8192 // count))
+        shares = max(12, min(64, _ENOUGH_PROGRAMS // count))
         for written in [None] * bool(sums.peaks) + [sums.sums]:
-            buffers, numbers = (source, boxes, written, sums.peaks), (*arguments, Divisor(shares), sums.precision)
+            buffers, numbers = (source, boxes, written, sums.peaks), (*shared, Divisor(shares), sums.precision)
             plan.launch(roi_align_backward_kernel, count * shares, choice.num_warps, buffers, numbers, spec)
         sums.finish(plan)
     else:
         lanes = count * math.prod(attrs.size)
-        grid = ceil_div(lanes, block), max(1, min(ceil_div(channels, width * tiles), 8192 * block // lanes))
-        arguments = lanes, extents_of((count, *attrs.size)), *arguments  # type: ignore[assignment]
+        splits = max(1, min(ceil_div(channels, width * tiles), _ENOUGH_PROGRAMS * block // lanes))
+        grid, arguments = (ceil_div(lanes, block), splits), (lanes, extents_of((count, *attrs.size)), *shared)
         plan.launch(roi_align_kernel, grid, choice.num_warps, (source, boxes, target), arguments, spec)
 
 

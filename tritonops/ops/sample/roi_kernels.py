@@ -114,10 +114,8 @@ def roi_align_kernel(
     height, width = sizes[1]
     top, rows = _samples_between(row, -1.0, height.to(scale.dtype), axes[0], SPEC)
     left, columns = _samples_between(column, -1.0, width.to(scale.dtype), axes[1], SPEC)
-    rows, columns = (
-        tl.max(tl.max(tl.where(is_sound, rows, 0), 1), 0),
-        tl.max(tl.max(tl.where(is_sound, columns, 0), 1), 0),
-    )
+    rows = tl.max(tl.max(tl.where(is_sound, rows, 0), 1), 0)
+    columns = tl.max(tl.max(tl.where(is_sound, columns, 0), 1), 0)
     share = tl.where(is_sound, 1.0 / tl.maximum(axes[0][2] * axes[1][2], 1.0), 0)
     done = tl.program_id(1).to(lanes.dtype)
     while done * (SPEC.channels * SPEC.tiles) < channels:
@@ -206,10 +204,8 @@ def roi_align_backward_kernel(
         y, x = top + lane // columns, left + lane % columns
         first_row, end_row = _bins_near(y, axes[0], bins[0])
         first_column, end_column = _bins_near(x, axes[1], bins[1])
-        most_rows, most_columns = (
-            tl.max(tl.max(end_row - first_row, 1), 0),
-            tl.max(tl.max(end_column - first_column, 1), 0),
-        )
+        most_rows = tl.max(tl.max(end_row - first_row, 1), 0)
+        most_columns = tl.max(tl.max(end_column - first_column, 1), 0)
         turn = tl.zeros_like(channels)
         while turn * (SPEC.channels * SPEC.tiles) < channels:
             tiles, down, is_reached = _channel_tiles(turn, SPEC), tl.zeros_like(most_rows), lane < 0

@@ -6,11 +6,12 @@ from typing import Any
 
 from tritonops.engines.axes import SAME, WHOLE, ceil_div, extents_of
 from tritonops.engines.reduce_plan import add_reduce
+from tritonops.engines.restage import add_restage, flat_image
 from tritonops.engines.task import SUM, Task
 from tritonops.ops.sample.coordinates import Coordinates, affine_grid_kernel
-from tritonops.ops.sample.restage import Sums, add_restage, flat_image
 from tritonops.ops.sample.sample_kernels import SamplerSpec, sample_backward_kernel, sample_kernel
 from tritonops.ops.sample.sample_tiles import Sampling, choose_tile
+from tritonops.ops.sample.scatter import Sums
 from tritonops.ops.sample.taps import WEIGHTS, interpolant_of
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, compute_dtype, dense_strides, is_channels_last_strides
 from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for

@@ -1,12 +1,16 @@
 """Adding the sampler's taps into its input's gradient."""
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 
+from tritonops.engines.fixed_point import magnitude_bits, to_fixed_point
 from tritonops.engines.indexing import along_first_axis
-
-# In the fixed-point sum, what a negative infinity adds; a positive one adds 1.
-NEGATIVE_INFINITY = tl.constexpr(1 << 32)
+from tritonops.engines.restage import add_restage
+from tritonops.runtime.buffers import Buffer, compute_dtype, dense_strides
+from tritonops.runtime.plan import Plan
 
 
 @triton.jit
@@ -60,39 +64,6 @@ def take_from_above(upper_offsets: tl.tuple, upper_values: tl.tuple, offsets: tl
 
 
 @triton.jit
-def _magnitude_bits(value: tl.tensor) -> tl.tensor:
-    """The top 32 bits of |value|, which order as the magnitudes do, with NaN above infinity."""
-    if value.dtype == tl.float64:
-        bits = (value.to(tl.int64, bitcast=True) >> 32).to(tl.int32)
-    else:
-        bits = value.to(tl.int32, bitcast=True)
-    return bits & 0x7FFFFFFF
-
-
-@triton.jit
-def _times_power_of_two(value: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    """In two factors, since the power alone may lie outside the type's range."""
-    half = exponent >> 1
-    if value.dtype == tl.float64:
-        low = ((half + 1023).to(tl.int64) << 52).to(tl.float64, bitcast=True)
-        high = ((exponent - half + 1023).to(tl.int64) << 52).to(tl.float64, bitcast=True)
-    else:
-        low = ((half + 127) << 23).to(tl.float32, bitcast=True)
-        high = ((exponent - half + 127) << 23).to(tl.float32, bitcast=True)
-    return value * low * high
-
-
-@triton.jit
-def _fixed_point(peak: tl.tensor, precision: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """(the exponent that takes a term as large as `peak` to `precision` bits, whether it is finite)."""
-    if tl.float64 == DTYPE:
-        exponent, finite = precision.to(tl.int32) + 1022 - (peak >> 20), peak < 0x7FF00000
-    else:
-        exponent, finite = precision.to(tl.int32) + 126 - (peak >> 23), peak < 0x7F800000
-    return exponent, finite
-
-
-@triton.jit
 def add_tap(
     sums: tl.tensor,
     peaks: tl.tensor,
@@ -113,19 +84,32 @@ def add_tap(
     else:
         peak = tl.load(image_pointers(peaks, channel, offset, ACROSS), mask, 0)
         if sums is None:
-            bits = _magnitude_bits(value)
+            bits = magnitude_bits(value)
             tl.atomic_max(image_pointers(peaks, channel, offset, ACROSS), bits, mask & (bits > peak), sem="relaxed")
         else:
-            exponent, finite = _fixed_point(peak, precision, value.dtype)
-            scaled = _times_power_of_two(tl.where(finite, value, 0), exponent).to(tl.int64)
-            votes = (value == float("inf")).to(tl.int64) + (value == float("-inf")).to(tl.int64) * NEGATIVE_INFINITY
-            tl.atomic_add(image_pointers(sums, channel, offset, ACROSS), scaled + votes, mask, sem="relaxed")
+            term = to_fixed_point(value, peak, precision)
+            tl.atomic_add(image_pointers(sums, channel, offset, ACROSS), term, mask, sem="relaxed")
 
 
-@triton.jit
-def read_fixed_point(total: tl.tensor, peak: tl.tensor, precision: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    exponent, finite = _fixed_point(peak, precision, DTYPE)
-    rising, falling = (total & (NEGATIVE_INFINITY - 1)) != 0, total >= NEGATIVE_INFINITY
-    is_nan = (peak > _magnitude_bits(tl.full([], float("inf"), DTYPE))) | (rising & falling)
-    special = tl.where(is_nan, float("nan"), tl.where(rising, float("inf"), float("-inf")))
-    return tl.where(finite, _times_power_of_two(total.to(DTYPE), -exponent), special)
+class Sums(NamedTuple):
+    """Where atomics add up an image's gradient; see `add_tap`."""
+
+    sums: Buffer | None = None
+    peaks: Buffer | None = None
+    precision: int | None = None
+    gradient: Buffer | None = None
+
+    @classmethod
+    def zeroed(cls, plan: Plan, gradient: Buffer, channels_last: bool, deterministic: bool, terms: int) -> "Sums":
+        """`terms` bounds what can land on one element, whose fixed-point sum must fit an int64."""
+        if deterministic:
+            sums, peaks = (plan.zero(plan.empty(gradient.shape, t, channels_last)) for t in (torch.int64, torch.int32))
+            return cls(sums, peaks, 62 - terms.bit_length(), gradient)
+        dtype = compute_dtype(gradient.dtype)
+        if dtype == gradient.dtype and gradient.strides == dense_strides(gradient.shape, channels_last):
+            return cls(plan.zero(gradient))
+        return cls(plan.zero(plan.empty(gradient.shape, dtype, channels_last)), gradient=gradient)
+
+    def finish(self, plan: Plan) -> None:
+        if self.sums and self.gradient:
+            add_restage(plan, self.sums, self.gradient, self.peaks, self.precision)

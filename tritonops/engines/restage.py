@@ -1,21 +1,18 @@
-"""Copies between the sampler's working layout and type and the caller's."""
+"""Copies between a kernel's working layout and type and the caller's."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
 from tritonops.engines.arithmetic import narrow, widen
 from tritonops.engines.axes import ceil_div
+from tritonops.engines.fixed_point import read_fixed_point
 from tritonops.engines.hopper import await_inputs
 from tritonops.engines.indexing import divide
-from tritonops.ops.sample.scatter import read_fixed_point
-from tritonops.runtime.buffers import Buffer, Layout, compute_dtype, dense_strides
+from tritonops.runtime.buffers import Buffer
 from tritonops.runtime.launch import Divisor, Multiple, Static, strides_for
-from tritonops.runtime.op import Op
 from tritonops.runtime.plan import Plan
 
 
@@ -79,47 +76,3 @@ def add_restage(
     sizes = Multiple(pixels, 8 if is_planar and pixels % 8 == 0 else 1), Multiple(channels, 1 if channels % 8 else 8)
     arguments = (sizes, tuple(map(Divisor, tiles)), tuple(map(strides, images)), precision)
     plan.launch(restage_kernel, samples * math.prod(tiles), 4, (source, peaks, target), arguments, tile)
-
-
-class NoAttrs(NamedTuple):
-    pass
-
-
-class PlanarCopy(Op):
-    """Of a dense channels-last tensor."""
-
-    Attrs = NoAttrs
-    differentiable = 0
-
-    def results(self, attrs: NoAttrs, *tensors: Any) -> Sequence[Layout]:
-        return (Layout(tuple(tensors[0].shape), tensors[0].dtype),)
-
-    def build(self, plan: Plan, attrs: NoAttrs) -> None:
-        add_restage(plan, plan.inputs[0], plan.outputs[0])
-
-
-planar_copy = PlanarCopy("planar_copy")
-
-
-class Sums(NamedTuple):
-    """Where atomics add up an image's gradient; see `scatter.add_tap`."""
-
-    sums: Buffer | None = None
-    peaks: Buffer | None = None
-    precision: int | None = None
-    gradient: Buffer | None = None
-
-    @classmethod
-    def zeroed(cls, plan: Plan, gradient: Buffer, channels_last: bool, deterministic: bool, terms: int) -> "Sums":
-        """`terms` bounds what can land on one element, whose fixed-point sum must fit an int64."""
-        if deterministic:
-            sums, peaks = (plan.zero(plan.empty(gradient.shape, t, channels_last)) for t in (torch.int64, torch.int32))
-            return cls(sums, peaks, 62 - terms.bit_length(), gradient)
-        dtype = compute_dtype(gradient.dtype)
-        if dtype == gradient.dtype and gradient.strides == dense_strides(gradient.shape, channels_last):
-            return cls(plan.zero(gradient))
-        return cls(plan.zero(plan.empty(gradient.shape, dtype, channels_last)), gradient=gradient)
-
-    def finish(self, plan: Plan) -> None:
-        if self.sums and self.gradient:
-            add_restage(plan, self.sums, self.gradient, self.peaks, self.precision)
