@@ -59,6 +59,18 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def opaque_sum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a + b, hidden from LLVM. Triton 3.9's crashes as it vectorises chains of sums that a loop carries."""
+    if INTERPRETED:
+        total = a + b
+    elif a.dtype == tl.float64:
+        total = tl.inline_asm_elementwise("add.f64 $0, $1, $2;", "=d,d,d", [a, b], tl.float64, True, 1)
+    else:
+        total = tl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1)
+    return total
+
+
+@triton.jit
 def beats(later: tl.tensor, earlier: tl.tensor) -> tl.tensor:
     """Whether a tap replaces an earlier maximum: ties go to the first, and a NaN to the last."""
     return (later > earlier) | (later != later)

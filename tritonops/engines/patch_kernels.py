@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from tritonops.engines.arithmetic import narrow
+from tritonops.engines.arithmetic import narrow, opaque_sum
 from tritonops.engines.indexing import offset_of
 
 
@@ -134,10 +134,11 @@ def store_patch(
 
 
 @triton.jit
-def window_sums(values: tl.tuple, PROGRAM: tl.constexpr) -> tl.tuple:
+def window_sums(values: tl.tuple, PROGRAM: tl.constexpr, OPAQUE: tl.constexpr = False) -> tl.tuple:
     """Runs PROGRAM with addition. A result of -1 is a window with no tap."""
     for i in tl.static_range(len(PROGRAM.steps)):
-        values += (values[PROGRAM.steps[i][0]] + values[PROGRAM.steps[i][1]],)
+        a, b = values[PROGRAM.steps[i][0]], values[PROGRAM.steps[i][1]]
+        values += (opaque_sum(a, b) if OPAQUE else a + b,)
     sums = ()
     for i in tl.static_range(len(PROGRAM.results)):
         if PROGRAM.results[i] < 0:

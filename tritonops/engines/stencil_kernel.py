@@ -61,12 +61,17 @@ def _weighted(
 
 @triton.jit
 def stencil_sums(
-    terms: tl.tuple, coords: tl.tuple, source_sizes: tl.tuple, target_sizes: tl.tuple, SPEC: tl.constexpr
+    terms: tl.tuple,
+    coords: tl.tuple,
+    source_sizes: tl.tuple,
+    target_sizes: tl.tuple,
+    SPEC: tl.constexpr,
+    OPAQUE: tl.constexpr = False,
 ) -> tl.tuple:
     """Each window's sum or, where windows differ in size, its mean."""
     if SPEC.reduction.mean and SPEC.transposed:
         terms = _weighted(terms, coords, target_sizes, SPEC.source, SPEC.rules)
-    sums = window_sums(terms, SPEC.program)
+    sums = window_sums(terms, SPEC.program, OPAQUE)
     if SPEC.reduction.mean and not SPEC.transposed:
         sums = _weighted(sums, coords, source_sizes, SPEC.target, SPEC.rules)
     return sums

@@ -61,10 +61,10 @@ def walk_kernel(
     while step < end:
         here = _at_step(coords, step, SPEC.axis)
         values = [widen(value) for value in load_patch(source, strides[0], source_sizes, here, SPEC.across.source, 0)]
-        rows = held + stencil_sums(values, here, source_sizes, target_sizes, SPEC.across)
+        rows = held + stencil_sums(values, here, source_sizes, target_sizes, SPEC.across, OPAQUE=True)
         if step >= first + SPEC.lead:
             there = _at_step(coords, step - SPEC.lead, SPEC.axis)
-            results = stencil_sums(rows, there, source_sizes, target_sizes, SPEC.down)
+            results = stencil_sums(rows, there, source_sizes, target_sizes, SPEC.down, OPAQUE=True)
             if scale is not None:
                 results = [result * scale for result in results]
             store_patch(target, strides[1], target_sizes, there, SPEC.target, results)
