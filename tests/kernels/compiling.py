@@ -81,6 +81,40 @@ def compile_all(capability, variants):
     print(*sorted(names))
 
 
+def _random_call(draw):
+    """Shaped as in a model."""
+    pick, rank = draw.choice, draw.choice((2, 2, 2, 3))
+    sides = (7, 8, 13, 14, 20, 32, 37, 56, 64, 75, 96, 161, 224, 512)[: 14 if rank == 2 else 8]
+    shape, size = (
+        [pick((1, 2, 16)), pick((1, 3, 4, 19, 32, 150)), *draw.choices(sides, k=rank)],
+        draw.choices(sides, k=rank),
+    )
+    window, mode = pick((2, 3, 5, 7, 9, 11, 15)), pick(("bilinear", "bicubic")) if rank == 2 else "trilinear"
+    windows = {"kernel_size": window, "stride": pick((1, 1, 2, 3)), "padding": window // 2}
+    calls = [
+        ("interpolate", shape, {"size": size, "mode": mode, "antialias": rank == 2 and draw.random() < 0.3}),
+        ("interpolate", shape, {"scale_factor": pick((0.25, 0.5, 1.5, 2, 4)), "mode": mode}),
+        (f"{pick(('avg', 'avg', 'max'))}_pool{rank}d", [*shape[:2], *(side + 8 for side in shape[2:])], windows),
+        (f"adaptive_avg_pool{rank}d", shape, {"output_size": pick((1, 3, 7))}),
+        ("interpolate_cross_entropy", shape, {"label_smoothing": pick((0, 0.1))}),
+        ("roi_align", shape[:4], {"output_size": 7, "sampling_ratio": pick((0, 2))}),
+        ("deformable_attention", [2, 30, 8, pick((16, 24, 32, 64))], {"shapes": [[4, 6], [2, 3]]}),
+    ]
+    variant = f"{pick(('fp32', 'bf16', 'fp16'))}-{pick(('nchw', 'nhwc'))}"
+    return launches(*pick(calls), variant, labels=size, points=pick((1, 2, 4, 6)))
+
+
+@meta_as_gpu()
+def compile_random_calls(capability, seeds):
+    """A compiler's crash ends the process, so each kernel is named first."""
+    window = {"kernel_size": [10, 6], "stride": 1, "padding": 3}
+    crashed_triton_3_9 = launches("avg_pool2d", [8, 3, 64, 67], window, "bf16-nhwc")
+    for seed, sources in enumerate([crashed_triton_3_9, *(_random_call(random.Random(n)) for n in range(seeds))]):
+        for source in sources:
+            print(seed, source.name, flush=True)
+            print("compiled", Binary.of(source.compile(capability)).shared)
+
+
 @meta_as_gpu()
 def count_kernels():
     draw = random.Random(0)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.harness import python
@@ -19,6 +21,14 @@ KERNELS += " loss loss_total loss_gradient deformable_window walk"
 def test_every_kernel_compiles(capability, variants):
     output = python(f"from tests.kernels.compiling import *; compile_all({capability}, {variants})", interpret=False)
     assert set(output.splitlines()[-1].split()) == {f"{name}_kernel" for name in KERNELS.split()}
+
+
+def test_random_calls_compile_and_fit_any_gpus_shared_memory():
+    seeds = int(os.environ.get("COMPILE_SEEDS", 2))
+    code = f"from tests.kernels.compiling import *; compile_random_calls(90, {seeds})"
+    lines = python(code, interpret=False, timeout=600 + 30 * seeds).splitlines()
+    shared = [int(line.split()[1]) for line in lines if line.startswith("compiled")]
+    assert len(shared) > 2 * seeds and max(shared) <= 64 << 10
 
 
 def test_200_random_shapes_need_at_most_10_kernels_for_both_directions():

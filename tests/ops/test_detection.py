@@ -220,6 +220,19 @@ REFUSED = [
 ]
 
 
+def many(*shape):
+    return torch.zeros((), device=DEVICE).expand(shape)
+
+
+REFUSED += [
+    ("boxes is past the limit", lambda: T.roi_align(many(1, 1, 2, 2), many(2**27 + 1, 5), 1)),
+    (
+        "4096 channels per head",
+        lambda: T.deformable_attention(many(1, 1, 1, 4097), [(1, 1)], many(1, 1, 1, 1, 1, 2), many(1, 1, 1, 1, 1)),
+    ),
+]
+
+
 @pytest.mark.parametrize(("words", "call"), REFUSED)
 def test_refused(words, call):
     with pytest.raises(ValueError, match=words):

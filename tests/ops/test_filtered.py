@@ -46,6 +46,13 @@ def test_known_rows(values, options, expected):
     assert T.interpolate(x, **options).flatten().tolist() == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("shape", "size"), [((2, 8, 4, 4), (16, 1)), ((1, 3, 8, 1), (4, 2)), ((2, 2, 7, 1), (1, 9)), ((1, 8, 1, 1), (4, 8))]
+)
+def test_sides_of_one(shape, size):
+    compare(*both(size, "bicubic"), randn(*shape, dtype=torch.bfloat16))
+
+
 def test_lengths_follow_torch():
     lengths = [
         T.interpolate(randn(1, 1, 32), scale_factor=scale, mode="linear").shape[-1] for scale in (0.1234, 0.9999, 1.8)

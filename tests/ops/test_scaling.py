@@ -41,6 +41,11 @@ JOBS = {
     "classes": lambda n: loss(8 * n, 4, 8),
     "labels": lambda n: loss(3, 4, 16 * n),
     "logits": lambda n: loss(3, 32 * n, 8),
+    "bins on a turned plane": lambda n: {
+        "op": "adaptive_avg_pool2d",
+        "shape": [1, 1, 2, 60 * n],
+        "args": {"output_size": [60 * n, 2]},
+    },
     "adaptive bins": lambda n: {"op": "adaptive_avg_pool2d", "shape": [1, 1, 4, 200 * n], "args": {"output_size": 3}},
 }
 

@@ -182,7 +182,8 @@ def _add_rows(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer,
     if is_flat:  # a short stride between taps becomes the loads' immediate
         source_strides: Any = [Static(s) if place in taps and s <= 4 else s for place, s in enumerate(source.strides)]
         source_strides = strides_for(source, run) if run > 1 else source_strides
-        target_strides: Any = [Multiple(s, vector) if place == row else s for place, s in enumerate(target.strides)]
+        target_strides: Any = list(target.strides)
+        target_strides[row] = Multiple(target.strides[row] * (target.shape[row] > 1), vector)  # one row has any stride
     else:
         source_strides, target_strides = strides_for(source, vector), strides_for(target, vector)
     by_place = dict(zip(taps, maps, strict=False))

@@ -98,6 +98,10 @@ def _passes(task: Task) -> list[list[int]]:
         return [axes]
     in_two = len(axes) == 3 and fits_stencil(rules[axes[1] :], task.transposed)
     passes = [axes[:1], axes[1:]] if in_two else [[axis] for axis in axes]
+    if kind == "sum":  # an axis with more bins than elements goes last, or the intermediate would outgrow both tensors
+        unpooled, pooled = (task.target, task.source) if task.transposed else (task.source, task.target)
+        growing = {i for i in axes if rules[i].kind == "adaptive" and pooled.shape[i] > unpooled.shape[i]}
+        passes.sort(key=growing.issuperset)
     # Row-major ties need a maximum to start with the innermost axis. A sum meets its large tensor
     # along the outermost, where whole rows move as vectors.
     return passes[::-1] if kind == "max" or (kind != "unpool" and task.transposed) else passes

@@ -28,7 +28,7 @@ from tritonops.ops.sample.sample_ops import sample
 from tritonops.ops.sample.sample_tiles import Sampling
 from tritonops.ops.sample.scatter import Sums
 from tritonops.ops.sample.taps import interpolant_of
-from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, Layout, compute_dtype
+from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, Layout, compute_dtype, is_known
 from tritonops.runtime.call import Call
 from tritonops.runtime.compat import forward_ad_level
 from tritonops.runtime.launch import Multiple, strides_for
@@ -36,6 +36,7 @@ from tritonops.runtime.op import Op, Tensors, wants_higher_order
 from tritonops.runtime.plan import Plan, config
 
 MOST_LEVELS = 64
+MOST_CHANNELS = 4096  # per head: one program holds them all, and takes longer to compile with each
 _INTERPOLANT = interpolant_of("bilinear", "zeros", (0, 0), in_pixels=True)
 # A lane holds at most VECTORS vectors of BYTES. RUN: points per turn of the loop.
 CONFIGS = [
@@ -209,6 +210,8 @@ def check_deformable_attention(value: Tensor, locations: Tensor, weights: Tensor
         )
     sizes = [integers("shapes", size, 2) for size in shapes]
     (batch, pixels, heads, channels), count = value.shape, len(sizes)
+    if is_known(channels > MOST_CHANNELS):
+        raise ArgumentError(f"value is past the limit of {MOST_CHANNELS} channels per head: got {channels}")
     if (area := sum([height * width for height, width in sizes])) != pixels:
         raise ArgumentError(
             f"shapes {sizes} hold {area} pixels, but value has shape {tuple(value.shape)}, with {pixels}"

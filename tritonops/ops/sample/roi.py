@@ -24,13 +24,14 @@ from tritonops.ops.sample.roi_kernels import RoiSpec, roi_align_backward_kernel,
 from tritonops.ops.sample.sample_checks import check_coordinates
 from tritonops.ops.sample.scatter import Sums
 from tritonops.ops.sample.taps import interpolant_of
-from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, Layout, compute_dtype, is_channels_last
+from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, Layout, compute_dtype, is_channels_last, is_known
 from tritonops.runtime.call import Call
 from tritonops.runtime.launch import Divisor, Multiple, strides_for
 from tritonops.runtime.op import Op, Tensors
 from tritonops.runtime.plan import Plan, config
 
 MOST_BINS, MOST_SAMPLES = 4096, 64  # per axis: of a box, and of a bin
+MOST_BOXES = 2**27  # what one grid of programs can cover
 _PIXELS_PER_BIN = 16  # a channels-last copy of the images pays only if the boxes read a fair part of them
 _ENOUGH_PROGRAMS = 8192
 _INTERPOLANT = interpolant_of("bilinear", "border", (0, 0), in_pixels=True)
@@ -171,6 +172,8 @@ def check_roi_align(input: Tensor, boxes: Tensor, output_size: Any, scale: Any, 
     check_not_empty(input, 2)
     if boxes.dim() != 2 or boxes.shape[1] != 5:
         raise ArgumentError(f"boxes must have shape (K, 5), as (image, x1, y1, x2, y2), got {tuple(boxes.shape)}")
+    if is_known(boxes.shape[0] > MOST_BOXES):
+        raise ArgumentError(f"boxes is past the limit of {MOST_BOXES} rows: got {boxes.shape[0]}")
     check_coordinates("boxes", boxes, input)
     size = integers("output_size", output_size, 2, most=MOST_BINS)
     check_addressable("output_size", (boxes.shape[0], input.shape[1]), size)
