@@ -27,16 +27,14 @@ def _leaves_behind(outputs: Sequence[Tensor]) -> list[Tensor]:
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
-def _results_in(value: Any, depth: int = 2) -> Iterator[Tensor]:
-    """Also plain floats, and the tensors in objects such as dataclasses, which torch does not look into."""
+def _tensors_held(value: Any, depth: int = 2) -> Iterator[Tensor]:
+    """Also those in objects such as dataclasses, which torch does not look into."""
     for leaf in compat.leaves_of(value):
         if isinstance(leaf, Tensor):
             yield leaf
-        elif isinstance(leaf, float):
-            yield torch.tensor(leaf, dtype=torch.float64, device="cpu")
         elif depth and not callable(leaf):
             slots = [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())]
-            yield from _results_in([*getattr(leaf, "__dict__", {}).values(), *slots], depth - 1)
+            yield from _tensors_held([*getattr(leaf, "__dict__", {}).values(), *slots], depth - 1)
 
 
 def _spared_if_lazy(model: nn.Module) -> nn.Module:
@@ -158,7 +156,8 @@ class Rehearsal(contextlib.ExitStack):
         with torch.set_grad_enabled(torch.is_grad_enabled() and (not self.is_model or self.source.training)):
             inputs, keywords = self.arguments()
             result = self.source(*inputs, **keywords)
-        outputs = list(_results_in(result))
+        numbers = [leaf for leaf in compat.leaves_of(result) if isinstance(leaf, float)]  # as from `loss.item()`
+        outputs = [*_tensors_held(result), *(torch.tensor(number, device="cpu") for number in numbers)]
         loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
         ends = [end for end in ([loss] if isinstance(loss, Tensor) else outputs) if end.requires_grad]
         if ends and not self._has_own_backward:
