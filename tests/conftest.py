@@ -15,7 +15,7 @@ os.environ["TRITONOPS_HOME"] = _home.name
 torch.set_num_threads(1)
 
 import tritonops  # noqa: E402
-from tests import harness  # noqa: E402
+from tests import bounds, harness  # noqa: E402
 from tritonops.acceleration.overrides import registration  # noqa: E402
 from tritonops.runtime.cache import forget_tuning, runs  # noqa: E402
 
@@ -30,6 +30,11 @@ def _fresh_start():
     tritonops.disable()
     if registration.holders:
         gc.collect()  # an accelerated model that a test left in a cycle
+
+
+@pytest.fixture
+def within_bounds(monkeypatch, own_plans):
+    bounds.check_accesses(monkeypatch)
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ def choosing_at_random(seed, choose=Plan.choose):
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_random_calls_match_float64(family, seed, monkeypatch, own_plans):
+def test_random_calls_match_float64(family, seed, monkeypatch, within_bounds):
     if seed % 2:
         monkeypatch.setattr(Plan, "choose", choosing_at_random(seed))
     if seed % 4 >= 2:  # as for a large call

@@ -13,6 +13,8 @@ from tests.harness import DEVICE, assert_near, compare, exact, launched, randn, 
 from tritonops.bench.workloads import run
 from tritonops.runtime.recording import Recorder
 
+pytestmark = pytest.mark.usefixtures("within_bounds")
+
 SHAPES = [(3, 4), (2, 1)]
 
 

@@ -13,6 +13,8 @@ from tests.harness import DEVICE, assert_near, assert_same_bits, exact, launched
 from tests.random_cases import compare_loss
 from tritonops.engines import filter_plan
 
+pytestmark = pytest.mark.usefixtures("within_bounds")
+
 
 def labels(*shape, classes=3):
     return torch.randint(classes, shape, device=DEVICE)
