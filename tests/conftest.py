@@ -55,7 +55,7 @@ def own_plans():
 # Tests that lean on the internals of torch or of Triton's compiler, and a few of every kernel.
 VERSION_SENSITIVE = re.compile(
     r"test_scope|test_tracing.py::test_(a_whole_model.False-acc|routed|regions|a_trace|onnx|an_export)|test_released"
-    r"|test_arguments|test_warm_calls|test_machine_code|kernel_compiles.80|test_torch_func.max"
+    r"|test_arguments|test_driver|test_warm_calls|test_machine_code|kernel_compiles.80|test_torch_func.max"
     r"|match_float64.[0-2]-|each_recipe"
 )
 

@@ -163,7 +163,6 @@ def test_a_trace_is_plain_torch_and_can_be_routed(way):
 @pytest.mark.parametrize("dynamo", [True, False][: 1 + hasattr(torch.jit, "trace")])
 def test_onnx_has_only_standard_operators(dynamo):
     import onnx
-    import onnxruntime
 
     model, x, saved = nn.Sequential(make_twins()[1].float(), T.nn.Upscale()).eval(), images().float(), io.BytesIO()
     if dynamo:
@@ -172,6 +171,7 @@ def test_onnx_has_only_standard_operators(dynamo):
         torch.onnx.export(model, (x,), saved, dynamo=False)
     nodes = onnx.load_from_string(saved.getvalue()).graph.node
     assert {node.domain for node in nodes} == {""} and {"MaxPool", "GridSample", "Resize"} <= {n.op_type for n in nodes}
+    onnxruntime = pytest.importorskip("onnxruntime", reason="it has no build for Python 3.15")
     session = onnxruntime.InferenceSession(saved.getvalue(), providers=["CPUExecutionProvider"])
     (result,) = session.run(None, {session.get_inputs()[0].name: x.cpu().numpy()})
     torch.testing.assert_close(torch.from_numpy(result), model(x).cpu(), rtol=1e-2, atol=1e-2)  # TF32 convolutions

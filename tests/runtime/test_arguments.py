@@ -13,7 +13,7 @@ import tritonops as T
 from tests.harness import DEVICE, ON_GPU, assert_near, assert_same_bits, compare, exact, launched, randn, tensor
 from tests.runtime.test_ecosystem import CALLS, data, everything
 from tritonops.bench.workloads import run
-from tritonops.runtime import devices, driver
+from tritonops.runtime import devices
 
 
 @pytest.mark.parametrize("p", [2.5, [[[1.5]], [[2.0]], [[3.0]]]], ids=["scalar", "per channel"])
@@ -186,34 +186,6 @@ def test_gpus_that_we_do_not_support_get_plain_torch(hip, capability, reason, mo
         x = data()
         assert_near(everything(x), everything(x.cpu()))
         assert not launched
-
-
-@pytest.mark.parametrize(("current", "switches"), [(None, True), (0, True), (1, False)])
-def test_a_launch_gets_its_tensors_context(current, switches, monkeypatch):
-    calls = []
-
-    class Driver:
-        def cuCtxGetCurrent(self, context):
-            context._obj.value = None if current is None else 4096
-
-        def cuCtxGetDevice(self, device):
-            assert current is not None
-            device._obj.value = current
-
-        def __getattr__(self, name):
-            return lambda *arguments: calls.append((name, *arguments[1:]))
-
-    monkeypatch.setattr(driver, "_driver", Driver)
-    driver.ensure_context(1)
-    assert calls == [("cuDevicePrimaryCtxRetain", 1), ("cuCtxSetCurrent",)] * switches
-
-
-def test_a_binary_with_other_parameters_is_refused():
-    binary, number = driver.Binary("k", b"", 90, 32, 0, (0, 0, 4, 0, 0)), driver.ctypes.c_int32(1)
-    assert len(binary.with_scratch(2, [number])) == 3
-    for pointers, numbers in ((2, [driver.ctypes.c_int64(1)]), (1, [number]), (2, [])):
-        with pytest.raises(RuntimeError, match="takes parameters"):
-            binary.with_scratch(pointers, numbers)
 
 
 def test_the_harness_scales_its_tolerance():

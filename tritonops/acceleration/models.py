@@ -6,7 +6,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -14,8 +14,6 @@ from tritonops.acceleration import attention, scope
 from tritonops.acceleration.overrides import registration
 from tritonops.acceleration.substitutes import COMPOSITES, NAMES, Composites
 from tritonops.runtime import compat
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _HOOKS = "_tritonops_hooks"
 _switching = threading.RLock()
@@ -117,7 +115,7 @@ def _hook(module: nn.Module) -> None:
     compat.set_hooks(module, scope.enter_with_composites if calls_composites(module) else scope.enter, scope.leave)
 
 
-def accelerate(model: Model) -> Model:
+def accelerate[Model: nn.Module](model: Model) -> Model:
     """In place: torch's calls in this model's forward and backward run our kernels."""
     _check(model)
     root = compat.uncompiled(model)
@@ -128,7 +126,7 @@ def accelerate(model: Model) -> Model:
     return model
 
 
-def restore(model: Model) -> Model:
+def restore[Model: nn.Module](model: Model) -> Model:
     """Undoes `accelerate`."""
     _check(model)
     for module in model.modules():

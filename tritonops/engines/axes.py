@@ -1,7 +1,7 @@
 """Axes as data: ordering, merging and counting them."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from tritonops.engines.indexing import Rule, Window
 from tritonops.runtime.buffers import VECTOR_BYTES, Buffer, memory_order
@@ -10,10 +10,8 @@ from tritonops.runtime.launch import Divisor
 SAME = Rule("same")
 WHOLE = Rule("whole")
 
-T = TypeVar("T")
 
-
-def per_axis(trailing: Sequence[T], leading: T, rank: int, channels_last: bool) -> list[T]:
+def per_axis[T](trailing: Sequence[T], leading: T, rank: int, channels_last: bool) -> list[T]:
     """Values for the trailing axes, extended to every axis and put in memory order."""
     values = [leading] * (rank - len(trailing)) + list(trailing)
     return [values[axis] for axis in memory_order(rank, channels_last)]

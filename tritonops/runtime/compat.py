@@ -6,7 +6,7 @@ Each is imported or read by name, so a release that drops one raises, and never 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +18,6 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad, profiler
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._python_dispatch import TorchDispatchMode
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
@@ -95,13 +93,13 @@ class DispatchMode(TorchDispatchMode):
         return False
 
 
-def constant_to_dynamo(function: Function) -> Function:
+def constant_to_dynamo[Function: Callable[..., Any]](function: Function) -> Function:
     """Dynamo calls `function` once, as it traces, and guards nothing that it reads."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
-def never_compiled_alone(function: Function) -> Function:
+def never_compiled_alone[Function: Callable[..., Any]](function: Function) -> Function:
     """Dynamo traces `function` only as part of its caller. Called from eager code, it runs eagerly."""
     frames: Any = eval_frame
     skip = frames._FrameAction.SKIP
