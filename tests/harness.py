@@ -1,5 +1,6 @@
 """NaN-filled outputs, a log of what really ran, and the comparison with float64."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -63,6 +64,9 @@ def _hasten_interpreter():
         return patched[function.__module__]
 
     interpreter._patch_lang = patch_once
+    # Half of its time goes to overflow tests whose results only a debug build reads.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def laid_out(tensor, layout):

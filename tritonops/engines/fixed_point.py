@@ -41,11 +41,12 @@ def _fixed_point(peak: tl.tensor, precision: tl.tensor, DTYPE: tl.constexpr) -> 
 
 
 @triton.jit
-def to_fixed_point(value: tl.tensor, peak: tl.tensor, precision: tl.tensor) -> tl.tensor:
+def to_fixed_point(value: tl.tensor, peak: tl.tensor, precision: tl.tensor) -> tl.tuple:
+    """The two terms to add: (a finite value, scaled; the vote of an infinite one)."""
     exponent, finite = _fixed_point(peak, precision, value.dtype)
     scaled = _times_power_of_two(tl.where(finite, value, 0), exponent).to(tl.int64)
     votes = (value == float("inf")).to(tl.int64) + (value == float("-inf")).to(tl.int64) * NEGATIVE_INFINITY
-    return scaled + votes
+    return scaled, votes
 
 
 @triton.jit

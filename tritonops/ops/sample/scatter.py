@@ -87,8 +87,8 @@ def add_tap(
             bits = magnitude_bits(value)
             tl.atomic_max(image_pointers(peaks, channel, offset, ACROSS), bits, mask & (bits > peak), sem="relaxed")
         else:
-            term = to_fixed_point(value, peak, precision)
-            tl.atomic_add(image_pointers(sums, channel, offset, ACROSS), term, mask, sem="relaxed")
+            scaled, votes = to_fixed_point(value, peak, precision)
+            tl.atomic_add(image_pointers(sums, channel, offset, ACROSS), scaled + votes, mask, sem="relaxed")
 
 
 class Sums(NamedTuple):
