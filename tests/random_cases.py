@@ -375,6 +375,8 @@ def pad(draw):
         draw.choice((-1, 0, 0, 1, 2, 3, 8) if mode == "constant" else (-1, 0, 1, 1, 2, 3)) for _ in range(2 * draw.rank)
     ]
     value = draw.choice((None, -0.0, 1.5, -math.inf, math.nan)) if mode == "constant" else None
+    if draw.caller and mode == "constant" and draw.options["grad_layout"] == "transposed":
+        draw.options["grad_layout"] = "planar"  # torch's crop keeps such strides, so that backward stays torch's
     ours, theirs = draw.both("pad", max(amounts) > 0, mode == "circular", pad=amounts, mode=mode, value=value)
     compare(ours, theirs, draw.data(4, specials=True), bit_exact=True, **draw.options)
 
