@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 
 import pytest
 import torch
@@ -171,7 +172,10 @@ def test_onnx_has_only_standard_operators(dynamo):
         torch.onnx.export(model, (x,), saved, dynamo=False)
     nodes = onnx.load_from_string(saved.getvalue()).graph.node
     assert {node.domain for node in nodes} == {""} and {"MaxPool", "GridSample", "Resize"} <= {n.op_type for n in nodes}
-    onnxruntime = pytest.importorskip("onnxruntime", reason="it has no build for Python 3.15")
+    if sys.version_info >= (3, 15):
+        pytest.skip("onnxruntime has no build for Python 3.15")
+    import onnxruntime
+
     session = onnxruntime.InferenceSession(saved.getvalue(), providers=["CPUExecutionProvider"])
     (result,) = session.run(None, {session.get_inputs()[0].name: x.cpu().numpy()})
     torch.testing.assert_close(torch.from_numpy(result), model(x).cpu(), rtol=1e-2, atol=1e-2)  # TF32 convolutions
