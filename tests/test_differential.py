@@ -29,11 +29,12 @@ def choosing_at_random(seed, choose=Plan.choose):
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_random_calls_match_float64(family, seed, monkeypatch, within_bounds):
+def test_random_calls_match_float64(family, seed, monkeypatch, within_bounds, request):
     if seed % 2:
         monkeypatch.setattr(Plan, "choose", choosing_at_random(seed))
     if seed % 4 >= 2:  # as for a large call
         monkeypatch.setattr(filter_plan, "WORTH_TABLES", 0)
+        request.getfixturevalue("resizes_by_rows")
     caller = tritonops.accelerate(Caller()) if seed % 3 == 2 else None
     for repeat in range(REPEATS):
         family(Draw(family.__name__, seed, repeat, caller))

@@ -63,7 +63,9 @@ def compile_all(capability, variants):
     wide = {"size": [200, 3], "mode": "bicubic", "antialias": True}
     found |= launches("interpolate", [16, 8, 100, 100], wide, variants[0])
     found |= launches("interpolate", [16, 8, 64, 64], {"scale_factor": 2, "mode": "bilinear"}, variants[-1])
-    found |= launches("roi_align", [2, 16, 24, 32], {"output_size": 7}, variants[0])
+    found |= launches("interpolate", [2, 8, 9, 9], {"size": [5, 14], "mode": "bicubic"}, variants[-1], "infer")
+    for boxes in (512, 1):
+        found |= launches("roi_align", [2, 16, 24, 32], {"output_size": 7}, variants[0], boxes=boxes)
     found |= launches("deformable_attention", [2, 8, 2, 32], {"shapes": [[2, 3], [1, 2]]}, variants[0])
     found |= launches("avg_pool2d", [2, 16, 24, 32], {"kernel_size": 7, "stride": 1}, variants[0])
     found |= launches(

@@ -6,7 +6,7 @@ from tests.harness import python
 
 KERNELS = "affine_grid gather lrn lrn_repair lrn_scan reduce restage sample sample_backward stencil winners"
 KERNELS += " resize long_resize filter_tables filter_totals deformable deformable_backward roi_align roi_align_backward"
-KERNELS += " loss loss_total loss_gradient deformable_window walk"
+KERNELS += " loss loss_total loss_gradient deformable_window walk direct_resize"
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tritonops.bench import peers
 from tritonops.bench.workloads import Row, run
 from tritonops.engines import filter_plan, gather_plan, reduce_tiles, stencil_plan, walk_plan
 from tritonops.ops.lrn import lrn_plan
-from tritonops.ops.resize import loss_plan
+from tritonops.ops.resize import direct, loss_plan
 from tritonops.ops.sample import deformable, roi, sample_tiles
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import buffers_of
@@ -46,9 +46,12 @@ CALLS = {
         ("interpolate", [1, 2, 5, 4], {"size": [19, 8], "mode": "bilinear"}, "bf16-nchw"),
         ("interpolate", [1, 8, 5, 3], {"size": [9, 5], "mode": "bilinear"}, "bf16-nhwc"),
     ]),
+    "direct_resize": (direct, [("interpolate", [3, 3, 7, 5], {"size": [4, 9], "mode": "bilinear"}, "fp32-nchw")]),
     "loss": (loss_plan, [("interpolate_cross_entropy", [1, 8, 2, 2], {}, "fp32-nchw")]),
     "deformable": (deformable, [("deformable_attention", [1, 4, 1, 8], {"shapes": [[1, 3], [1, 1]]}, "fp32-nchw")]),
-    "roi_align": (roi, [("roi_align", [1, n, 9, 8], {"output_size": 2}, "fp32-nchw") for n in (3, 9, 17, 33)]),
+    "roi_align": (roi, [
+        ("roi_align", [1, n, 9, width], {"output_size": 2}, "fp32-nchw") for width in (8, 40) for n in (3, 9, 17, 33)
+    ]),
     "gather": (gather_plan, [("pad", [2, 3, 9, 10], {"pad": [1, 2, 1, 0], "mode": "reflect"}, "fp32-nchw")]),
     "lrn": (lrn_plan, [("local_response_norm", [2, 40, 2, 3], {"size": 3, "alpha": 1.0}, "fp32-nhwc")]),
     "sampler": (sample_tiles, [
@@ -74,7 +77,9 @@ def suited(kernel, config):
     [(kernel, config) for kernel, (module, _) in CALLS.items() for config in module.CONFIGS],
     ids=lambda value: value if isinstance(value, str) else "-".join(map(str, tables.entry_of(value).values())),
 )
-def test_config(kernel, config, monkeypatch, own_plans):
+def test_config(kernel, config, monkeypatch, own_plans, request):
+    if kernel == "resize":
+        request.getfixturevalue("resizes_by_rows")
     row, table = suited(kernel, config)
     monkeypatch.setattr(tables, "tuned_for", lambda _: table)
     inputs = row.inputs(DEVICE)

@@ -14,14 +14,16 @@ from tests.harness import DEVICE, ON_GPU, assert_near, compare, exact, laid_out,
 from tritonops.bench.workloads import run
 from tritonops.engines import filter_plan
 from tritonops.engines.filter_taps import Filter
+from tritonops.ops.resize import direct
 
 FILTERS = [(mode, corners, aa) for mode in ("bilinear", "bicubic") for corners in (False, True) for aa in (False, True)]
 each_filter = pytest.mark.parametrize(("mode", "corners", "antialias"), FILTERS)
 
 
-@pytest.fixture(params=["on the spot", "from tables"])
+@pytest.fixture(params=["directly", "on the spot", "from tables"])
 def weights(request, monkeypatch, own_plans):
     monkeypatch.setattr(filter_plan, "WORTH_TABLES", 0 if request.param == "from tables" else math.inf)
+    monkeypatch.setattr(direct, "wins", lambda *_: request.param == "directly")
     return request.param
 
 
@@ -49,7 +51,7 @@ def test_known_rows(values, options, expected):
 @pytest.mark.parametrize(
     ("shape", "size"), [((2, 8, 4, 4), (16, 1)), ((1, 3, 8, 1), (4, 2)), ((2, 2, 7, 1), (1, 9)), ((1, 8, 1, 1), (4, 8))]
 )
-def test_sides_of_one(shape, size):
+def test_sides_of_one(shape, size, weights):
     compare(*both(size, "bicubic"), randn(*shape, dtype=torch.bfloat16))
 
 
@@ -65,6 +67,7 @@ def test_lengths_follow_torch():
 def test_up_and_down_at_once(mode, corners, antialias, layout, weights):
     compare(*both((17, 6), mode, corners, antialias), randn(2, 8, 7, 13, layout=layout), grad_layout=layout)
     assert ("filter_tables_kernel" in launched) == (weights == "from tables")
+    assert ("direct_resize_kernel" in launched) == (weights == "directly" and not antialias)
 
 
 @each_filter
@@ -80,7 +83,7 @@ def test_extreme_ratios(lengths, size, mode, corners, antialias):
 def test_halving_is_pooling(shape, layout):
     options = {"scale_factor": 0.5, "mode": ("linear", "bilinear", "trilinear")[len(shape) - 3]}
     compare(*(functools.partial(f, **options) for f in (T.interpolate, F.interpolate)), randn(*shape, layout=layout))
-    assert "resize_kernel" not in launched
+    assert not {"resize_kernel", "direct_resize_kernel"} & set(launched)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -109,9 +112,12 @@ def test_no_window_is_longer_than_its_bound():
 
 @pytest.mark.parametrize("special", [math.inf, math.nan])
 @pytest.mark.parametrize("layout", ["planar", "channels_last"])
-@pytest.mark.parametrize(("size", "antialias"), [((26, 30), False), ((5, 4), True), ((26, 160), False)])
+@pytest.mark.parametrize(
+    ("size", "antialias"), [((26, 30), False), ((26, 31), False), ((5, 4), True), ((26, 160), False)]
+)
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
-def test_a_special_value_reaches_only_its_own_taps(mode, size, antialias, layout, special):
+def test_a_special_value_reaches_only_its_own_taps(mode, size, antialias, layout, special, monkeypatch, own_plans):
+    monkeypatch.setattr(direct, "wins", lambda *_: size == (26, 31))
     x, grad = randn(1, 4, 11, 13, layout=layout), randn(1, 4, *size, layout=layout)
     x[0, 1, 5, 6] = grad[0, 2, 2, 2] = special
     ours, theirs = both(size, mode, antialias=antialias)
@@ -134,7 +140,7 @@ def test_uint8_is_within_1_of_torchs_cpu(mode, size, antialias, layout):
 
 
 @pytest.mark.parametrize("size", [(9, 12), (5, 6)])
-def test_autocast_reads_and_writes_16_bits_as_they_are(size):
+def test_autocast_reads_and_writes_16_bits_as_they_are(size, weights):
     x, grad = randn(2, 8, 5, 6, dtype=torch.bfloat16).requires_grad_(), randn(2, 8, *size)
     ours, theirs = both(size, "bilinear")
     with torch.autocast(DEVICE, torch.bfloat16):
@@ -143,7 +149,7 @@ def test_autocast_reads_and_writes_16_bits_as_they_are(size):
     expected = run(theirs, [exact(x).requires_grad_()], exact(grad))
     assert_near(y, expected[0])
     assert_near(torch.autograd.grad(y, x, grad)[0], expected[1])
-    assert len(launched) == 2
+    assert len([name for name in launched if "tables" not in name]) == 2
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ CALLS = {
     "adaptive": lambda x: T.adaptive_max_pool2d(x, (3, 1)),
     "resize": lambda x: T.interpolate(x, scale_factor=(1.1, 0.9)),
     "bilinear": lambda x: T.interpolate(x, scale_factor=(0.5, 2), mode="bilinear"),
+    "bicubic": lambda x: T.interpolate(x, scale_factor=0.6, mode="bicubic"),
     "upscale": lambda x: T.upscale(x[..., ::2, ::2]),
     "sample": lambda x: T.spatial_transformer(
         x, torch.eye(2, 3).to(x.device, torch.promote_types(x.dtype, torch.float32)).mul(0.9).expand(len(x), 2, 3)
@@ -100,10 +101,11 @@ def test_attention_and_boxes_past_2_to_the_31_elements(room):
     def attend(value):
         return T.deformable_attention(value, [(128, 128)], locations[-len(value) :], weights[-len(value) :])
 
-    def align(x):
+    def align(x, bins=128):
         boxes = F.pad(torch.arange(len(x), device=DEVICE)[:, None].float(), (0, 4)) + x.new_tensor([0, 3, 2, 60, 50])
-        return T.roi_align(x, boxes, 128)
+        return T.roi_align(x, boxes, bins)
 
     x = torch.randn(2050, 128 * 128, 1, 64, dtype=torch.bfloat16, device=DEVICE)
     check_last_sample(attend, x.detach())
     check_last_sample(align, x.view(2050, 128, 128, 64).movedim(-1, 1))
+    check_last_sample(lambda planar: align(planar, 7), x.view(2050, 64, 128, 128))

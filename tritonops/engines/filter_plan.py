@@ -150,11 +150,16 @@ def _default(target: Buffer, is_flat: bool, taps: int, rows: Axis | None, shrink
     return config(VECTOR=4, ROWS=8 if ratio >= 3 else 4, UNROLL=2, STRIP=4)
 
 
+def vector_of(axes: dict[int, Axis], source: Buffer, target: Buffer) -> int:
+    """The elements along the last axis that one access can take, or 0 if that axis is resized or strided."""
+    full = VECTOR_BYTES // max(source.dtype.itemsize, target.dtype.itemsize)
+    return 0 if len(target.shape) - 1 in axes else min(source.vector, math.gcd(full, target.shape[-1]))
+
+
 def _add_rows(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer, saturates: bool) -> None:
     row, last = _row_axis(axes, target), len(target.shape) - 1
     (taps, run), rows, shrinks = _taps_in_row(axes, row, source), axes.get(row), source.numel > target.numel
-    per_row, full = math.prod(taps.values()), VECTOR_BYTES // max(source.dtype.itemsize, target.dtype.itemsize)
-    widest = 0 if last in axes else min(source.vector, math.gcd(full, target.shape[-1]))
+    per_row, widest = math.prod(taps.values()), vector_of(axes, source, target)
     if is_flat := widest < 2:
         row_length = math.prod(target.shape[row + 1 :])
         widest = math.gcd(VECTOR_BYTES // target.dtype.itemsize, row_length) if target.is_dense and run == 1 else 1
@@ -225,6 +230,16 @@ def order_in_memory(buffer: Buffer) -> list[int]:
     ]
 
 
+def in_order_of(
+    model: Buffer, axes: dict[int, Axis], source: Buffer, target: Buffer
+) -> tuple[dict[int, Axis], Buffer, Buffer]:
+    """The last three, with their axes as `model` has them in memory, and untouched neighbours joined."""
+    order = order_in_memory(model)
+    rules = [Rule("resize", place) if place in axes else SAME for place in order]
+    rules, (read, written) = merged(rules, [source.permute(order), target.permute(order)])
+    return {place: axes[rule.kernel] for place, rule in enumerate(rules) if rule != SAME}, read, written
+
+
 def add_resize(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer) -> None:
     """`axes` holds those that change, by their places in the tensors' shapes."""
     saturates = plan.inputs[0].dtype == torch.uint8
@@ -234,13 +249,10 @@ def add_resize(plan: Plan, axes: dict[int, Axis], source: Buffer, target: Buffer
         return
     # Lanes follow the larger tensor through memory.
     larger = source if source.numel > target.numel and 0 not in source.strides else target
-    order = order_in_memory(larger)
-    rules = [Rule("resize", place) if place in axes else SAME for place in order]
-    rules, (read, written) = merged(rules, [source.permute(order), target.permute(order)])
-    changed = {place: axes[rule.kernel] for place, rule in enumerate(rules) if rule != SAME}
+    order, (changed, read, written) = order_in_memory(larger), in_order_of(larger, axes, source, target)
     taps, _ = _taps_in_row(changed, _row_axis(changed, written), read)
     in_torchs_order = not saturates or list(changed.values()) == list(axes.values())
-    most = MOST_TAPS if len(rules) - 1 in changed else MOST_VECTOR_TAPS
+    most = MOST_TAPS if len(read.shape) - 1 in changed else MOST_VECTOR_TAPS
     if math.prod(taps.values()) <= most and in_torchs_order:
         _add_rows(plan, changed, read, written, saturates)
     elif len(axes) == 1:

@@ -12,6 +12,7 @@ from tritonops.engines.filter_taps import Filter
 from tritonops.engines.indexing import Rule
 from tritonops.engines.task import SUM, Task
 from tritonops.ops.pool.pool_plan import add_windows
+from tritonops.ops.resize.direct import add_direct
 from tritonops.runtime.buffers import Layout, compute_dtype
 from tritonops.runtime.op import LinearOp, Tensors
 from tritonops.runtime.plan import Plan
@@ -61,7 +62,7 @@ class FilteredResize(LinearOp):
             pairs = [Rule("window", 2, 2) if place in changed else SAME for place in order]
             task = Task(pairs, source.permute(order), target.permute(order), SUM, attrs.transposed)
             add_windows(plan, task._replace(scale=0.5 ** len(changed)))
-        else:
+        elif not (changed and add_direct(plan, changed, source, target)):
             add_resize(plan, changed, source, target)
 
     def plain(self, attrs: Filtering, *tensors: Tensor) -> Tensors:

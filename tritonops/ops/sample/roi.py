@@ -33,12 +33,12 @@ from tritonops.runtime.plan import Plan, config
 MOST_BINS, MOST_SAMPLES = 4096, 64  # per axis: of a box, and of a bin
 MOST_BOXES = 2**27  # what one grid of programs can cover
 _PIXELS_PER_BIN = 16  # a channels-last copy of the images pays only if the boxes read a fair part of them
-_ENOUGH_PROGRAMS = 8192
+_ENOUGH_PROGRAMS, _MOST_SPLITS = 8192, 4096
 _INTERPOLANT = interpolant_of("bilinear", "border", (0, 0), in_pixels=True)
 # PARTS threads share a bin or a pixel, and each holds a vector in each of TILES tiles of channels.
 CONFIGS = [
     config(warps, PARTS=parts, TILES=tiles)
-    for parts in (4, 8, 16)
+    for parts in (1, 4, 8, 16)
     for tiles in (1, 2, 4, 8)
     for warps in (2, 4)
     if parts * tiles <= 64
@@ -56,6 +56,14 @@ class Boxes(NamedTuple):
     deterministic: bool = False
 
 
+def _is_planar(attrs: Boxes, source: Buffer, count: int) -> bool:
+    """Whether threads lie along bins or pixels, on the tensors as they are."""
+    if attrs.channels_last and (attrs.transposed or source.strides[1] == 1):
+        return False
+    is_sparse = _PIXELS_PER_BIN * count * math.prod(attrs.size) < math.prod(attrs.images)
+    return is_sparse or source.shape[1] < 4 or (flat_image(source) is None and not attrs.transposed)
+
+
 def _channels_together(plan: Plan, image: Buffer) -> Buffer:
     if image.strides[1] == 1 or image.shape[1] < 4 or flat_image(image) is None:
         return image
@@ -63,28 +71,35 @@ def _channels_together(plan: Plan, image: Buffer) -> Buffer:
     return staged
 
 
-def _choose(plan: Plan, attrs: Boxes, source: Buffer, vector: int) -> triton.Config:
-    needed = min(triton.next_power_of_2(ceil_div(source.shape[1], 8 * vector)), 8)
+def _choose(plan: Plan, attrs: Boxes, source: Buffer, vector: int, is_planar: bool) -> triton.Config:
+    parts = 1 if is_planar else 8
+    needed = min(triton.next_power_of_2(ceil_div(source.shape[1], parts * vector)), 8)
     name = f"{'backward' if attrs.transposed else 'forward'} {type_tag(source)} vector={vector} tiles={needed}"
-    name += " channels-last" * attrs.channels_last
-    default = config(PARTS=8, TILES=min(needed, 8 if attrs.transposed and source.dtype.itemsize < 4 else 4))
-    return plan.choose("roi_align", name, CONFIGS, default, lambda c: math.prod(c.kwargs.values()) <= 8 * needed)
+    name += " channels-last" * attrs.channels_last + " sparse" * is_planar
+    default = config(PARTS=parts, TILES=min(needed, 8 if attrs.transposed and source.dtype.itemsize < 4 else 4))
+
+    def fits(choice: triton.Config) -> bool:
+        return (choice.kwargs["PARTS"] == 1) == is_planar and math.prod(choice.kwargs.values()) <= parts * needed
+
+    return plan.choose("roi_align", name, CONFIGS, default, fits)
 
 
 def _add_roi_align(plan: Plan, attrs: Boxes) -> None:
     (source, boxes), (target,), back = plan.inputs, plan.outputs, attrs.transposed
     channels, count = source.shape[1], boxes.shape[0]
-    is_worth_staging = back or _PIXELS_PER_BIN * count * math.prod(attrs.size) >= math.prod(attrs.images)
-    source = _channels_together(plan, source) if is_worth_staging else source
-    vector = math.gcd(channels, VECTOR_BYTES // (compute_dtype(source.dtype) if back else source.dtype).itemsize)
-    choice = _choose(plan, attrs, source, vector)
+    across = not _is_planar(attrs, source, count)
+    source = _channels_together(plan, source) if across else source
+    itemsize = (compute_dtype(source.dtype) if back else source.dtype).itemsize
+    vector = math.gcd(channels, VECTOR_BYTES // itemsize) if across else min(4, triton.next_power_of_2(channels))
+    choice = _choose(plan, attrs, source, vector, not across)
     parts, tiles = choice.kwargs["PARTS"], choice.kwargs["TILES"]
     block, width = 32 * choice.num_warps // parts, parts * vector
-    spec = RoiSpec(_INTERPOLANT, block, width, tiles, attrs.aligned, attrs.ratio == 0, attrs.channels_last)
-    sums = Sums.zeroed(plan, target, True, attrs.deterministic, count) if back else Sums(target)
-    strides = [strides_for(image and image.in_memory_order(True), vector) for image in (source, sums.sums)]
+    spec = RoiSpec(_INTERPOLANT, block, width, tiles, attrs.aligned, attrs.ratio == 0, across, attrs.channels_last)
+    sums = Sums.zeroed(plan, target, across, attrs.deterministic, count) if back else Sums(target)
+    images = [image and image.in_memory_order(True) for image in (source, sums.sums)]
+    strides = [strides_for(image, vector) if across else image and image.strides for image in images]
     sizes = attrs.images[0], attrs.images[1:], attrs.size, attrs.ratio
-    shared = sizes, Multiple(channels, vector), (strides[0], boxes.strides, strides[1]), attrs.scale
+    shared = sizes, Multiple(channels, vector if across else 1), (strides[0], boxes.strides, strides[1]), attrs.scale
     if back:
         shares = max(12, min(64, _ENOUGH_PROGRAMS // count))
         for written in [None] * bool(sums.peaks) + [sums.sums]:
@@ -93,7 +108,8 @@ def _add_roi_align(plan: Plan, attrs: Boxes) -> None:
         sums.finish(plan)
     else:
         lanes = count * math.prod(attrs.size)
-        splits = max(1, min(ceil_div(channels, width * tiles), _ENOUGH_PROGRAMS * block // lanes))
+        most = _ENOUGH_PROGRAMS * block // lanes if across else _MOST_SPLITS
+        splits = max(1, min(ceil_div(channels, width * tiles), most))
         grid, arguments = (ceil_div(lanes, block), splits), (lanes, extents_of((count, *attrs.size)), *shared)
         plan.launch(roi_align_kernel, grid, choice.num_warps, (source, boxes, target), arguments, spec)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from tritonops.engines.arithmetic import narrow, widen_vectors
+from tritonops.engines.arithmetic import narrow, widen, widen_vectors
 from tritonops.engines.hopper import await_inputs
 from tritonops.engines.indexing import program_lanes, unravel
 from tritonops.ops.sample.scatter import add_tap, image_pointers
@@ -26,7 +26,8 @@ class RoiSpec:
     tiles: int  # of channels, which share the work on weights
     aligned: bool
     adaptive: bool  # the box's size sets the grid
-    bins_across: bool  # the bins' channels lie together
+    across: bool  # threads lie across channels, and not along bins or pixels
+    bins_across: bool  # the same in the result, whose layout may differ
 
 
 @triton.jit
@@ -81,15 +82,29 @@ def _channel_tiles(number: tl.tensor, SPEC: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _with_weighted(
-    totals: tl.tuple, pixels: tl.tensor, tiles: tl.tuple, channels: tl.tuple, weight: tl.tensor, mask: tl.tensor
+    totals: tl.tuple,
+    image: tl.tensor,
+    pixel: tl.tuple,  # (its offset, whether it counts)
+    tiles: tl.tuple,
+    channels: tl.tuple,  # (how many, their stride)
+    weight: tl.tensor,
+    SPEC: tl.constexpr,
 ) -> tl.tuple:
-    """channels: (how many, their stride)."""
     added = ()
     for i in tl.static_range(len(tiles)):
-        added += (
-            totals[i]
-            + widen_vectors(tl.load(pixels + tiles[i] * channels[1], mask & (tiles[i] < channels[0]), 0)) * weight,
-        )
+        if SPEC.across:  # a tile's offset then becomes the load's immediate
+            found = widen_vectors(
+                tl.load(image + pixel[0] + tiles[i] * channels[1], pixel[1] & (tiles[i] < channels[0]), 0)
+            )
+        else:
+            found = widen(
+                tl.load(
+                    image_pointers(image, tiles[i] * channels[1], pixel[0], False),
+                    pixel[1] & (tiles[i] < channels[0]),
+                    0,
+                )
+            )
+        added += (totals[i] + found * weight,)
     return added
 
 
@@ -130,8 +145,9 @@ def roi_align_kernel(
                 places = tap_places(taps, ((image,), is_sound & y_counts & x_counts), sizes[1], strides[0])
                 factors = spread(share, taps)
                 for tap in tl.static_range(4):
-                    offset, inside = places[tap]
-                    totals = _with_weighted(totals, x + offset, tiles, (channels, strides[0][3]), factors[tap], inside)
+                    totals = _with_weighted(
+                        totals, x, places[tap], tiles, (channels, strides[0][3]), factors[tap], SPEC
+                    )
                 along += 1
             down += 1
         place = number * strides[2][0] + row * strides[2][1] + column * strides[2][2]
@@ -217,13 +233,15 @@ def roi_align_backward_kernel(
                     column = first_column + along
                     weight = y_weight * tl.where(column < end_column, _weight(column, x, axes[1], width, SPEC), 0)
                     place = number * strides[0][0] + row * strides[0][1] + column * strides[0][2]
-                    totals = _with_weighted(totals, grad + place, tiles, (channels, strides[0][3]), weight, weight != 0)
+                    totals = _with_weighted(
+                        totals, grad, (place, weight != 0), tiles, (channels, strides[0][3]), weight, SPEC
+                    )
                     is_reached |= weight != 0
                     along += 1
                 down += 1
             offset = image * strides[2][0] + y * strides[2][1] + x * strides[2][2]
             for i in tl.static_range(SPEC.tiles):
                 mask = is_reached & (tiles[i] < channels)
-                add_tap(sums, peaks, tiles[i] * strides[2][3], offset, totals[i], mask, precision, True)
+                add_tap(sums, peaks, tiles[i] * strides[2][3], offset, totals[i], mask, precision, SPEC.across)
             turn += 1
         done += shares[0] * SPEC.block
