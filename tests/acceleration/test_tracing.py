@@ -21,7 +21,7 @@ from tests.acceleration.models import (
     routed,
     step,
 )
-from tests.harness import DEVICE, assert_near, launched, python, randn
+from tests.harness import DEVICE, assert_near, exact, launched, python, randn
 from tritonops.acceleration import inductor
 from tritonops.runtime import op
 
@@ -61,7 +61,7 @@ def test_a_whole_model(way, dynamic):
 def test_a_linear_resize_keeps_inductors_forward_and_reads_a_sliced_16_bit_gradient(monkeypatch, own_plans):
     def head(x):
         y = F.interpolate(x.float(), scale_factor=2, mode="bilinear")
-        return torch.cat([y, y.detach()], 1).bfloat16()
+        return torch.cat([y + 1, y.detach()], 1).bfloat16()
 
     x, grad, read = images().float().requires_grad_(), randn(2, 4, 12, 12, dtype=torch.bfloat16), []
     monkeypatch.setattr(op, "before_planning", [lambda _op, _attrs, tensors: read.append(tensors[0])])
@@ -70,6 +70,22 @@ def test_a_linear_resize_keeps_inductors_forward_and_reads_a_sliced_16_bit_gradi
         assert not launched
         assert_near(torch.autograd.grad(y, x, grad)[0], torch.autograd.grad(head(x), x, grad)[0])
     assert launched[0] == "resize_kernel" and read[0].data_ptr() == grad.data_ptr()
+
+
+@pytest.mark.parametrize("keeps_fp32", [False, True])
+def test_a_resize_that_a_cat_reads_is_ours_and_writes_the_type_that_is_read(keeps_fp32, monkeypatch, own_plans):
+    def head(x, skip):
+        joined = torch.cat([skip, F.interpolate(x, scale_factor=2, mode="bilinear")], 1)
+        return joined.half(), joined if keeps_fp32 else skip
+
+    x, skip, written = images().float().requires_grad_(), randn(2, 3, 12, 12), []
+    monkeypatch.setattr(op, "before_planning", [lambda _op, attrs, _tensors: written.append(attrs.resized_type)])
+    with T.enable():
+        results = torch.compile(head, fullgraph=True)(x, skip)
+    assert launched == ["direct_resize_kernel"] and written == ["float32" if keeps_fp32 else "float16"]
+    expected, grad = head(wide := exact(x).requires_grad_(), exact(skip)), torch.randn_like(results[0])
+    assert_all_near(results, expected)
+    assert_near(torch.autograd.grad(results[0], x, grad)[0], torch.autograd.grad(expected[0], wide, grad.cpu())[0])
 
 
 def test_small_calls_are_left_to_inductor(monkeypatch):

@@ -14,21 +14,22 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import map_arg
 
 from tritonops.acceleration import scope
+from tritonops.acceleration.casts import skip_casts
 from tritonops.acceleration.fused_loss import fuse_losses
 from tritonops.acceleration.substitutes import NAMES, call_ours
 from tritonops.ops.arguments import ArgumentError
 from tritonops.ops.pool.pool_plan import Windows
 from tritonops.ops.resize.filter_ops import filtered_resize
 from tritonops.runtime import compat
-from tritonops.runtime.buffers import HALVES, is_channels_last, laid_out
+from tritonops.runtime.buffers import is_channels_last, laid_out
 from tritonops.runtime.call import Call
 from tritonops.runtime.op import needs_node
 
 SMALL = 1 << 23  # elements; below this the call's host time outweighs the kernel's gain
 _INSERTED = f"{__name__}.routed", "tritonops.acceleration.fused_loss.fused_loss"  # what our pass puts in a graph
+_CATS = torch.cat, torch.concat, torch.concatenate
 FORWARD_FUSES = "its forward fuses"  # and its backward is ours
 
 
@@ -43,7 +44,8 @@ def _why_it_fuses(trains: bool, call: Call) -> str | None:
     return "a small window fuses" if math.prod(attrs.kernel) <= 9 and not keeps_winners else None
 
 
-def why_inductor(name: str, call: Call, tensors: tuple[Tensor, ...]) -> str | None:
+def why_inductor(name: str, call: Call, tensors: tuple[Tensor, ...], is_joined: bool = False) -> str | None:
+    """`is_joined`: a `cat` reads the result, and for that Inductor stores a linear resize, in fp32 and planar."""
     x, trains = tensors[0], needs_node(*tensors)
     if name in ("pad", "affine_grid"):
         return "it fuses into its neighbours"
@@ -53,6 +55,7 @@ def why_inductor(name: str, call: Call, tensors: tuple[Tensor, ...]) -> str | No
     # Inductor has no kernel of its own for antialiasing, and its cubic and 3-D ones share no loads.
     is_simple = not is_filtered or not (call.attrs.antialias or call.attrs.cubic or len(call.attrs.size) == 3)
     forward_fuses = name == "interpolate" and not isinstance(call.attrs, Windows) and is_simple
+    forward_fuses &= not (is_filtered and is_joined)
     if fuses := "a resize's forward fuses" if forward_fuses and not trains else _why_it_fuses(trains, call):
         return fuses
     if is_filtered and trains:  # at any size, since Inductor's backward is atomic adds into zeros
@@ -78,14 +81,14 @@ class _OurBackward(torch.autograd.Function):
         return ctx.op(ctx.adjoint, grad)[0], None, None
 
 
-def routed(name: str, dtype: torch.dtype, channels_last: bool, /, *args: Any, **kwargs: Any) -> Any:
+def routed(name: str, dtype: torch.dtype, channels_last: bool, is_joined: bool, /, *args: Any, **kwargs: Any) -> Any:
     """What the pass puts in place of `F.name`, whose result has this dtype and layout. AOTAutograd traces it."""
     torchs = functools.partial(getattr(F, name), *args, **kwargs)
 
     def perform(call: Call, tensors: tuple[Tensor, ...]) -> Any:
         if call.op is filtered_resize and not tensors[0].is_floating_point():  # torch rounds uint8 its own way
             return torchs()
-        reason = call.reason if call.route == "torch" else why_inductor(name, call, tensors)
+        reason = call.reason if call.route == "torch" else why_inductor(name, call, tensors, is_joined)
         if reason is not None:
             return _OurBackward.apply(tensors[0], call, torchs) if reason == FORWARD_FUSES else torchs()
         result = call.perform(*tensors)
@@ -113,26 +116,9 @@ def _route_calls(graph: torch.fx.Graph) -> None:
         if node.op == "call_function" and node.target in NAMES and "example_value" in node.meta:
             result = compat.tensors_in(node.meta["example_value"])[0]
             if not hasattr(result, "__tensor_flatten__"):  # such a subclass has its own kernels
-                node.args = (NAMES[node.target], result.dtype, is_channels_last(result), *node.args)
+                is_joined = any(user.target in _CATS for user in node.users)
+                node.args = (NAMES[node.target], result.dtype, is_channels_last(result), is_joined, *node.args)
                 node.target = routed
-
-
-def _skip_widening(graph: torch.fx.Graph) -> None:
-    """Resizing reads 16-bit data as it is, also through slices, so Inductor need not store an fp32 copy for it."""
-    for node in graph.find_nodes(op="call_function", target=filtered_resize.overload):
-        views: list[Any] = []
-        source = node.args[0]
-        while source.target in (torch.ops.aten.slice.Tensor, torch.ops.aten.permute.default):
-            views, source = [source, *views], source.args[0]
-        if source.target != torch.ops.prims.convert_element_type.default or source.args[1] != torch.float32:
-            continue
-        if (narrow := source.args[0]).meta["val"].dtype in HALVES:
-            for view in views:
-                with graph.inserting_before(node):
-                    earlier, narrow = narrow, graph.call_function(view.target, (narrow, *view.args[1:]))
-                narrow.meta["val"] = view.target(earlier.meta["val"], *map_arg(view.args[1:], lambda n: n.meta["val"]))
-            node.update_arg(0, narrow)
-            node.meta.pop("eager_input_vals", None)
 
 
 class ChainedPass:
@@ -156,7 +142,7 @@ class ChainedPass:
 def install() -> None:
     """The passes stay once they are there, since they are what keeps routed and plain code apart."""
     may_have_compiled = "torch._dynamo" in sys.modules
-    for slot, ours in (("pre_grad_custom_pass", _route_calls), ("post_grad_custom_pre_pass", _skip_widening)):
+    for slot, ours in (("pre_grad_custom_pass", _route_calls), ("post_grad_custom_pre_pass", skip_casts)):
         if not isinstance(earlier := compat.inductor_pass(slot), ChainedPass):
             compat.set_inductor_pass(slot, ChainedPass(ours, earlier), dict.fromkeys(_INSERTED, _version()))
             if may_have_compiled and ours is _route_calls:  # such code has no guard on our state
