@@ -29,7 +29,7 @@ from tritonops.runtime.op import needs_node
 
 SMALL = 1 << 23  # elements; below this the call's host time outweighs the kernel's gain
 _INSERTED = f"{__name__}.routed", "tritonops.acceleration.fused_loss.fused_loss"  # what our pass puts in a graph
-_CATS = torch.cat, torch.concat, torch.concatenate
+CATS = torch.cat, torch.concat, torch.concatenate
 FORWARD_FUSES = "its forward fuses"  # and its backward is ours
 
 
@@ -116,7 +116,7 @@ def _route_calls(graph: torch.fx.Graph) -> None:
         if node.op == "call_function" and node.target in NAMES and "example_value" in node.meta:
             result = compat.tensors_in(node.meta["example_value"])[0]
             if not hasattr(result, "__tensor_flatten__"):  # such a subclass has its own kernels
-                is_joined = any(user.target in _CATS for user in node.users)
+                is_joined = any(user.target in CATS for user in node.users)
                 node.args = (NAMES[node.target], result.dtype, is_channels_last(result), is_joined, *node.args)
                 node.target = routed
 

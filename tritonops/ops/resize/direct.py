@@ -22,7 +22,7 @@ from tritonops.runtime.plan import Plan, config
 
 # A lane takes the same place in IMAGES planes or samples, which share the work on taps.
 CONFIGS = [config(warps, IMAGES=images) for images in (1, 2, 4, 8) for warps in (4, 8)]
-_MOST_LOADS = 1 << 22
+_MOST_LOADS = 12 << 20
 _MOST_HELD = 128  # values per lane
 _ENOUGH_LANES = 1 << 17
 

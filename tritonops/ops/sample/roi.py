@@ -32,10 +32,11 @@ from tritonops.runtime.plan import Plan, config
 
 MOST_BINS, MOST_SAMPLES = 4096, 64  # per axis: of a box, and of a bin
 MOST_BOXES = 2**27  # what one grid of programs can cover
-_PIXELS_PER_BIN = 16  # a channels-last copy of the images pays only if the boxes read a fair part of them
+_PIXELS_PER_BIN = 8  # a channels-last copy of the images pays only if the boxes read a fair part of them
 _ENOUGH_PROGRAMS, _MOST_SPLITS = 8192, 4096
 _INTERPOLANT = interpolant_of("bilinear", "border", (0, 0), in_pixels=True)
-# PARTS threads share a bin or a pixel, and each holds a vector in each of TILES tiles of channels.
+# PARTS threads share a bin or a pixel, and each holds a vector in each of TILES tiles of channels. One part
+# is for planar data, where threads lie along bins or pixels.
 CONFIGS = [
     config(warps, PARTS=parts, TILES=tiles)
     for parts in (1, 4, 8, 16)

@@ -1,4 +1,4 @@
-"""`roi_align`. Images are read and summed channels-last, and tiles are [bins or pixels, channels].
+"""`roi_align`. Tiles are [bins or pixels, channels].
 
 A box's weights are separable: along each axis a bin takes `grid` evenly spaced samples. Going back, each pixel of a
 box first gathers from the bins that sampled it, and so needs one atomic.
