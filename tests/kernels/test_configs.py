@@ -50,7 +50,7 @@ CALLS = {
     "loss": (loss_plan, [("interpolate_cross_entropy", [1, 8, 2, 2], {}, "fp32-nchw")]),
     "deformable": (deformable, [("deformable_attention", [1, 4, 1, 8], {"shapes": [[1, 3], [1, 1]]}, "fp32-nchw")]),
     "roi_align": (roi, [
-        ("roi_align", [1, n, 9, width], {"output_size": 2}, "fp32-nchw") for width in (8, 40) for n in (3, 9, 17, 33)
+        ("roi_align", [1, n, 9, width], {"output_size": 2}, "fp32-nchw") for width in (6, 40) for n in (3, 9, 17, 33)
     ]),
     "gather": (gather_plan, [("pad", [2, 3, 9, 10], {"pad": [1, 2, 1, 0], "mode": "reflect"}, "fp32-nchw")]),
     "lrn": (lrn_plan, [("local_response_norm", [2, 40, 2, 3], {"size": 3, "alpha": 1.0}, "fp32-nhwc")]),
