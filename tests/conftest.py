@@ -17,7 +17,7 @@ torch.set_num_threads(1)
 import tritonops  # noqa: E402
 from tests import bounds, harness  # noqa: E402
 from tritonops.acceleration.overrides import registration  # noqa: E402
-from tritonops.ops.resize import direct  # noqa: E402
+from tritonops.ops.resize import direct_plan  # noqa: E402
 from tritonops.runtime.cache import forget_tuning, runs  # noqa: E402
 
 harness.install()
@@ -56,7 +56,7 @@ def own_plans():
 @pytest.fixture
 def resizes_by_rows(monkeypatch, own_plans):
     """Small calls take the kernel that large ones do."""
-    monkeypatch.setattr(direct, "wins", lambda *_: False)
+    monkeypatch.setattr(direct_plan, "wins", lambda *_: False)
 
 
 # Tests that lean on the internals of torch or of Triton's compiler, and a few of every kernel.

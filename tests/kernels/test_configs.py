@@ -10,7 +10,7 @@ from tritonops.bench import peers
 from tritonops.bench.workloads import Row, run
 from tritonops.engines import filter_plan, gather_plan, reduce_tiles, stencil_plan, walk_plan
 from tritonops.ops.lrn import lrn_plan
-from tritonops.ops.resize import direct, loss_plan
+from tritonops.ops.resize import direct_plan, loss_plan
 from tritonops.ops.sample import deformable, roi, sample_tiles
 from tritonops.runtime import tables
 from tritonops.runtime.buffers import buffers_of
@@ -46,7 +46,7 @@ CALLS = {
         ("interpolate", [1, 2, 5, 4], {"size": [19, 8], "mode": "bilinear"}, "bf16-nchw"),
         ("interpolate", [1, 8, 5, 3], {"size": [9, 5], "mode": "bilinear"}, "bf16-nhwc"),
     ]),
-    "direct_resize": (direct, [("interpolate", [3, 3, 7, 5], {"size": [4, 9], "mode": "bilinear"}, "fp32-nchw")]),
+    "direct_resize": (direct_plan, [("interpolate", [3, 3, 7, 5], {"size": [4, 9], "mode": "bilinear"}, "fp32-nchw")]),
     "loss": (loss_plan, [("interpolate_cross_entropy", [1, 8, 2, 2], {}, "fp32-nchw")]),
     "deformable": (deformable, [("deformable_attention", [1, 4, 1, 8], {"shapes": [[1, 3], [1, 1]]}, "fp32-nchw")]),
     "roi_align": (roi, [

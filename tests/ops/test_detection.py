@@ -181,7 +181,7 @@ def test_a_box_with_more_pixels_than_its_programs_take_at_once():
 @pytest.mark.parametrize("ratio", [-1, 2])
 @pytest.mark.parametrize(("width", "is_copied"), [(9, True), (40, False)])
 def test_a_planar_image_is_copied_only_if_the_boxes_read_much_of_it(width, is_copied, ratio):
-    x, boxes = randn(2, 22, 7, width), tensor([[1, 0.5, -2, 7.2, 5], [0, 3, 1, width + 2, 6.5], [1, 2, 2, 4, 3]])
+    x, boxes = randn(2, 22, 7, width), tensor([[1, 0.5, -2, 7.2, 5], [0, 3, 1, width + 2.3, 6.5], [1, 2, 2, 4, 3]])
     compare(
         lambda x: T.roi_align(x, boxes, (2, 3), 1, ratio),
         lambda x: reference.roi_align(x, exact(boxes), (2, 3), 1, ratio, False),

@@ -14,7 +14,7 @@ from tests.harness import DEVICE, ON_GPU, assert_near, compare, exact, laid_out,
 from tritonops.bench.workloads import run
 from tritonops.engines import filter_plan
 from tritonops.engines.filter_taps import Filter
-from tritonops.ops.resize import direct
+from tritonops.ops.resize import direct_plan
 
 FILTERS = [(mode, corners, aa) for mode in ("bilinear", "bicubic") for corners in (False, True) for aa in (False, True)]
 each_filter = pytest.mark.parametrize(("mode", "corners", "antialias"), FILTERS)
@@ -23,7 +23,7 @@ each_filter = pytest.mark.parametrize(("mode", "corners", "antialias"), FILTERS)
 @pytest.fixture(params=["directly", "on the spot", "from tables"])
 def weights(request, monkeypatch, own_plans):
     monkeypatch.setattr(filter_plan, "WORTH_TABLES", 0 if request.param == "from tables" else math.inf)
-    monkeypatch.setattr(direct, "wins", lambda *_: request.param == "directly")
+    monkeypatch.setattr(direct_plan, "wins", lambda *_: request.param == "directly")
     return request.param
 
 
@@ -117,7 +117,7 @@ def test_no_window_is_longer_than_its_bound():
 )
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 def test_a_special_value_reaches_only_its_own_taps(mode, size, antialias, layout, special, monkeypatch, own_plans):
-    monkeypatch.setattr(direct, "wins", lambda *_: size == (26, 31))
+    monkeypatch.setattr(direct_plan, "wins", lambda *_: size == (26, 31))
     x, grad = randn(1, 4, 11, 13, layout=layout), randn(1, 4, *size, layout=layout)
     x[0, 1, 5, 6] = grad[0, 2, 2, 2] = special
     ours, theirs = both(size, mode, antialias=antialias)

@@ -12,7 +12,7 @@ from tritonops.engines.filter_taps import Filter
 from tritonops.engines.indexing import Rule
 from tritonops.engines.task import SUM, Task
 from tritonops.ops.pool.pool_plan import add_windows
-from tritonops.ops.resize.direct import add_direct
+from tritonops.ops.resize.direct_plan import add_direct
 from tritonops.runtime.buffers import Layout, compute_dtype
 from tritonops.runtime.op import LinearOp, Tensors
 from tritonops.runtime.plan import Plan
