@@ -151,12 +151,3 @@ def test_tuning_sees_what_a_routed_step_runs():
     assert [call.op.name for call in calls] == ["indexed_max", "indexed_unpool"]
     with pytest.raises(TypeError, match="'budjet'"):
         T.tune("calls.jsonl", budjet=3)
-
-
-def test_the_compiled_route_of_a_resize_depends_on_whether_a_cat_reads_it():
-    def step(x):
-        joined, added = (F.interpolate(x, scale_factor=2, mode="bilinear") for _ in range(2))
-        return torch.cat([joined, added + 1], 1)
-
-    rows = T.explain(step, randn(1, 2, 3, 3).requires_grad_()).rows
-    assert [(row.compiled.partition(":")[0], row.count) for row in rows] == [("Inductor", 1), ("triton", 1)]

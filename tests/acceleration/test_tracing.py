@@ -61,7 +61,7 @@ def test_a_whole_model(way, dynamic):
 def test_a_linear_resize_keeps_inductors_forward_and_reads_a_sliced_16_bit_gradient(monkeypatch, own_plans):
     def head(x):
         y = F.interpolate(x.float(), scale_factor=2, mode="bilinear")
-        return torch.cat([y + 1, y.detach()], 1).bfloat16()
+        return torch.cat([y, y.detach()], 1).bfloat16()
 
     x, grad, read = images().float().requires_grad_(), randn(2, 4, 12, 12, dtype=torch.bfloat16), []
     monkeypatch.setattr(op, "before_planning", [lambda _op, _attrs, tensors: read.append(tensors[0])])
@@ -73,9 +73,9 @@ def test_a_linear_resize_keeps_inductors_forward_and_reads_a_sliced_16_bit_gradi
 
 
 @pytest.mark.parametrize("keeps_fp32", [False, True])
-def test_a_resize_that_a_cat_reads_is_ours_and_writes_the_type_that_is_read(keeps_fp32, monkeypatch, own_plans):
+def test_a_resize_writes_the_type_that_is_read(keeps_fp32, monkeypatch, own_plans):
     def head(x, skip):
-        joined = torch.cat([skip, F.interpolate(x, scale_factor=2, mode="bilinear")], 1)
+        joined = torch.cat([skip, F.interpolate(x, scale_factor=2, mode="bicubic")], 1)
         return joined.half(), joined if keeps_fp32 else skip
 
     x, skip, written = images().float().requires_grad_(), randn(2, 3, 12, 12), []

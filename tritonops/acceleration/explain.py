@@ -11,12 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tritonops.acceleration import attention, models, scope
 from tritonops.acceleration.aten_routes import ROUTES
 from tritonops.acceleration.fused_loss import is_linear_by_sizes
-from tritonops.acceleration.inductor import CATS, FORWARD_FUSES, why_inductor
+from tritonops.acceleration.inductor import FORWARD_FUSES, why_inductor
 from tritonops.acceleration.overrides import check_routed_data, served
 from tritonops.acceleration.rehearsal import Rehearsal
 from tritonops.acceleration.substitutes import COMPOSITES, NAMES, call_ours
@@ -79,24 +78,17 @@ def _checked(name: str, args: Any, kwargs: Any) -> Call:
     return call_ours(name, args, kwargs, settle)
 
 
-def _when_compiled(name: str, call: Call, tensors: tuple[Tensor, ...], is_joined: bool = False) -> str:
-    left = call.op and why_inductor(name, call, tensors, is_joined)
-    return f"Inductor: {left}{', and its backward is ours' * (left == FORWARD_FUSES)}" if left else call.route
-
-
 class _Listing:
     def __init__(self, rehearsal: Rehearsal) -> None:
         self.rehearsal, self.rows = rehearsal, collections.Counter[Row]()
         self._inside: list[Call] | None = None  # the aten routes of a call that is being listed
         self._fusible: Callable[[], Any] = lambda: None  # the last linear resize's result
-        self._if_joined = WeakIdKeyDictionary()  # a result -> (its row, that row should a `cat` read it)
 
-    def _add(self, name: str, source: Any, result: Any, call: Call, compiled: str) -> Row:
+    def _add(self, name: str, source: Any, result: Any, call: Call, compiled: str) -> None:
         why = call.reason or ("cuDNN serves this call" if call.route == "cudnn" else "we have a kernel for it")
         paths = [self.rehearsal.paths[module] for module in self.rehearsal.running if module in self.rehearsal.paths]
         row = Row(name, _describe(source), _describe(result), call.route, why, compiled, paths[-1] if paths else "")
         self.rows[row] += 1
-        return row
 
     @contextlib.contextmanager
     def _as_one_call(self) -> Iterator[list[Call]]:
@@ -119,21 +111,20 @@ class _Listing:
             advice = _left("call interpolate_cross_entropy, which stores no resized logits")
             self._add("cross_entropy", args, result := func(*args, **kwargs), advice, "triton, with its resize")
             return result
-        if func in CATS:
-            for rows in filter(None, (self._if_joined.pop(part, None) for part in compat.tensors_in((args, kwargs)))):
-                self.rows -= collections.Counter(rows[:1])
-                self.rows[rows[1]] += 1
         if (name := NAMES.get(func)) is None:
             return func(*args, **kwargs)
         with self._as_one_call() as seen:
             result, tensors = func(*args, **kwargs), tuple(compat.tensors_in((args, kwargs)))
             inner, call = list(seen), _on_a_gpu(_checked, name, args, kwargs)
+            left = call.op and why_inductor(name, call, tensors)
+            compiled = (
+                f"Inductor: {left}{', and its backward is ours' * (left == FORWARD_FUSES)}" if left else call.route
+            )
             if name == "interpolate" and call.op and is_linear_by_sizes(call, tensors[0]):
                 self._fusible = weakref.ref(result)
-            eager = call if call.route == "torch" else self._eager(name, call, inner)
-            row = self._add(name, tensors, result, eager, _when_compiled(name, call, tensors))
-            if (joined := _when_compiled(name, call, tensors, is_joined=True)) != row.compiled:
-                self._if_joined[result] = row, row._replace(compiled=joined)
+            self._add(
+                name, tensors, result, call if call.route == "torch" else self._eager(name, call, inner), compiled
+            )
         return result
 
     def _eager(self, name: str, call: Call, inner: list[Call]) -> Call:

@@ -29,7 +29,6 @@ from tritonops.runtime.op import needs_node
 
 SMALL = 1 << 23  # elements; below this the call's host time outweighs the kernel's gain
 _INSERTED = f"{__name__}.routed", "tritonops.acceleration.fused_loss.fused_loss"  # what our pass puts in a graph
-CATS = torch.cat, torch.concat, torch.concatenate
 FORWARD_FUSES = "its forward fuses"  # and its backward is ours
 
 
@@ -44,8 +43,7 @@ def _why_it_fuses(trains: bool, call: Call) -> str | None:
     return "a small window fuses" if math.prod(attrs.kernel) <= 9 and not keeps_winners else None
 
 
-def why_inductor(name: str, call: Call, tensors: tuple[Tensor, ...], is_joined: bool = False) -> str | None:
-    """`is_joined`: a `cat` reads the result, and for that Inductor stores a linear resize, in fp32 and planar."""
+def why_inductor(name: str, call: Call, tensors: tuple[Tensor, ...]) -> str | None:
     x, trains = tensors[0], needs_node(*tensors)
     if name in ("pad", "affine_grid"):
         return "it fuses into its neighbours"
@@ -55,7 +53,6 @@ def why_inductor(name: str, call: Call, tensors: tuple[Tensor, ...], is_joined: 
     # Inductor has no kernel of its own for antialiasing, and its cubic and 3-D ones share no loads.
     is_simple = not is_filtered or not (call.attrs.antialias or call.attrs.cubic or len(call.attrs.size) == 3)
     forward_fuses = name == "interpolate" and not isinstance(call.attrs, Windows) and is_simple
-    forward_fuses &= not (is_filtered and is_joined)
     if fuses := "a resize's forward fuses" if forward_fuses and not trains else _why_it_fuses(trains, call):
         return fuses
     if is_filtered and trains:  # at any size, since Inductor's backward is atomic adds into zeros
@@ -81,14 +78,14 @@ class _OurBackward(torch.autograd.Function):
         return ctx.op(ctx.adjoint, grad)[0], None, None
 
 
-def routed(name: str, dtype: torch.dtype, channels_last: bool, is_joined: bool, /, *args: Any, **kwargs: Any) -> Any:
+def routed(name: str, dtype: torch.dtype, channels_last: bool, /, *args: Any, **kwargs: Any) -> Any:
     """What the pass puts in place of `F.name`, whose result has this dtype and layout. AOTAutograd traces it."""
     torchs = functools.partial(getattr(F, name), *args, **kwargs)
 
     def perform(call: Call, tensors: tuple[Tensor, ...]) -> Any:
         if call.op is filtered_resize and not tensors[0].is_floating_point():  # torch rounds uint8 its own way
             return torchs()
-        reason = call.reason if call.route == "torch" else why_inductor(name, call, tensors, is_joined)
+        reason = call.reason if call.route == "torch" else why_inductor(name, call, tensors)
         if reason is not None:
             return _OurBackward.apply(tensors[0], call, torchs) if reason == FORWARD_FUSES else torchs()
         result = call.perform(*tensors)
@@ -116,8 +113,7 @@ def _route_calls(graph: torch.fx.Graph) -> None:
         if node.op == "call_function" and node.target in NAMES and "example_value" in node.meta:
             result = compat.tensors_in(node.meta["example_value"])[0]
             if not hasattr(result, "__tensor_flatten__"):  # such a subclass has its own kernels
-                is_joined = any(user.target in CATS for user in node.users)
-                node.args = (NAMES[node.target], result.dtype, is_channels_last(result), is_joined, *node.args)
+                node.args = (NAMES[node.target], result.dtype, is_channels_last(result), *node.args)
                 node.target = routed
 
 
