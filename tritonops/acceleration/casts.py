@@ -6,6 +6,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from tritonops.ops.resize.filter_ops import Filtering, filtered_resize
+from tritonops.ops.resize.resize_checks import TYPE_NAMES
 from tritonops.runtime.buffers import HALVES
 
 _aten, _CONVERT = torch.ops.aten, torch.ops.prims.convert_element_type.default
@@ -45,11 +46,11 @@ def _dtypes_read(node: Node) -> set[Any]:
 
 def _write_narrow(resize: Node) -> None:
     """Rounding twice to one type is rounding once, so the readers get the same bits."""
-    dtypes = _dtypes_read(resize)
-    if resize.args[_TRANSPOSED] or resize.meta["val"].dtype != torch.float32 or len(dtypes) != 1:
+    if resize.args[_TRANSPOSED] or resize.meta["val"].dtype != torch.float32:
         return
-    if (dtype := dtypes.pop()) in HALVES:
-        args = *resize.args[:_RESIZED_TYPE], str(dtype).removeprefix("torch."), *resize.args[_RESIZED_TYPE + 1 :]
+    dtypes = _dtypes_read(resize)
+    if len(dtypes) == 1 and (dtype := dtypes.pop()) in HALVES:
+        args = *resize.args[:_RESIZED_TYPE], TYPE_NAMES[dtype], *resize.args[_RESIZED_TYPE + 1 :]
         resize.replace_all_uses_with(_insert(resize, _CONVERT, _insert(resize, resize.target, *args), torch.float32))
         resize.graph.erase_node(resize)
 

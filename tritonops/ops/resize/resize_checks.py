@@ -37,7 +37,7 @@ from tritonops.runtime.devices import autocasts
 FILTERED = {"linear": (1,), "bilinear": (2,), "bicubic": (2,), "trilinear": (3,)}
 MODE_RANKS = {"nearest": (1, 2, 3), "nearest-exact": (1, 2, 3), "area": (1, 2, 3), **FILTERED}
 _TORCHS_OWN = ("lanczos", "inter-area")  # of newer releases
-_TYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*FLOATS, torch.uint8)}
+TYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*FLOATS, torch.uint8)}
 
 
 def _scaled(length: int, factor: float) -> int:
@@ -102,7 +102,7 @@ def resizing(
         return summed(input, Windows(size, last, mean=True))
     if mode in FILTERED:
         check_dtype("input", input, (*FLOATS, torch.uint8))
-        name = _TYPE_NAMES.get(input.dtype, "")
+        name = TYPE_NAMES.get(input.dtype, "")
         types = name, "float32" if input.dtype in HALVES and autocasts(input) else name
         return Call(
             filtered_resize, Filtering(size, last, tuple(factors), mode == "bicubic", antialias, align_corners, *types)

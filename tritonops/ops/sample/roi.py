@@ -72,15 +72,15 @@ def _channels_together(plan: Plan, image: Buffer) -> Buffer:
     return staged
 
 
-def _choose(plan: Plan, attrs: Boxes, source: Buffer, vector: int, is_planar: bool) -> triton.Config:
-    parts = 1 if is_planar else 8
+def _choose(plan: Plan, attrs: Boxes, source: Buffer, vector: int, across: bool) -> triton.Config:
+    parts = 8 if across else 1
     needed = min(triton.next_power_of_2(ceil_div(source.shape[1], parts * vector)), 8)
     name = f"{'backward' if attrs.transposed else 'forward'} {type_tag(source)} vector={vector} tiles={needed}"
-    name += " channels-last" * attrs.channels_last + " sparse" * is_planar
+    name += " channels-last" * attrs.channels_last + " sparse" * (not across)
     default = config(PARTS=parts, TILES=min(needed, 8 if attrs.transposed and source.dtype.itemsize < 4 else 4))
 
     def fits(choice: triton.Config) -> bool:
-        return (choice.kwargs["PARTS"] == 1) == is_planar and math.prod(choice.kwargs.values()) <= parts * needed
+        return (choice.kwargs["PARTS"] > 1) == across and math.prod(choice.kwargs.values()) <= parts * needed
 
     return plan.choose("roi_align", name, CONFIGS, default, fits)
 
@@ -92,7 +92,7 @@ def _add_roi_align(plan: Plan, attrs: Boxes) -> None:
     source = _channels_together(plan, source) if across else source
     itemsize = (compute_dtype(source.dtype) if back else source.dtype).itemsize
     vector = math.gcd(channels, VECTOR_BYTES // itemsize) if across else min(4, triton.next_power_of_2(channels))
-    choice = _choose(plan, attrs, source, vector, not across)
+    choice = _choose(plan, attrs, source, vector, across)
     parts, tiles = choice.kwargs["PARTS"], choice.kwargs["TILES"]
     block, width = 32 * choice.num_warps // parts, parts * vector
     spec = RoiSpec(_INTERPOLANT, block, width, tiles, attrs.aligned, attrs.ratio == 0, across, attrs.channels_last)
