@@ -56,6 +56,7 @@ def compile_all(capability, variants):
             found |= launches(op, [2, 16, 24, 32], arguments, variant)
     for shape, size, variant in (([2, 8, 23, 17], 7, "bf16-nhwc"), ([2, 3, 41, 31], 1, "fp16-nchw")):
         found |= launches("adaptive_max_pool2d", shape, {"output_size": size}, variant, "infer")
+    found |= launches("adaptive_max_pool3d", [2, 8, 50, 3, 2], {"output_size": [1, 9, 9]}, variants[-1])
     found |= launches(
         "max_pool2d", [1, 2, 40, 50], {"kernel_size": 12, "stride": 7, "return_indices": True}, variants[0]
     )

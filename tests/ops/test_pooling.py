@@ -198,6 +198,27 @@ def test_a_square_result_that_matches_one_side(name, sides):
     compare(lambda x: getattr(T, name)(x, 3), lambda x: getattr(F, name)(x, 3), randn(2, 3, *sides).round())
 
 
+@pytest.mark.parametrize(("layout", "dtype"), [("planar", torch.float32), ("channels_last", torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("plane", "size"),
+    [
+        ((41, 3), (3, 29)),
+        ((30, 1), (1, 9)),
+        ((25, 2, 3), (2, 13, 4)),
+        ((6, 7, 2), (1, 1, 17)),
+        ((20, 3, 2), (2, 3, 19)),
+    ],
+)
+def test_a_maximum_that_turns_its_plane_holds_no_intermediate(plane, size, layout, dtype, within_bounds):
+    x = randn(2, 8, *plane, dtype=dtype, layout=layout).round().clamp(max=1)  # ties, in both directions
+    x[0, 0], x[0, 1] = -INF, x[0, 1].where(x[0, 1] != 1, NAN)
+    ours, theirs = (getattr(ops, f"adaptive_max_pool{len(size)}d") for ops in (T, F))
+    compare(lambda x: ours(x, size), lambda x: theirs(x, size), x, bit_exact=True)
+    assert_same_bits(ours(x, size), theirs(exact(x), size))
+    assert launched == ["gather_kernel"] * 3
+    assert torch.equal(ours(x, size, True)[1].cpu(), theirs(exact(x), size, True)[1])
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_a_sliced_global_pool_takes_one_launch(last):
     x = randn(2, 4, 5, 6, 7, layout="channels_last" if last else "planar").round()[:, :, 1:4, 1:5, 2:5]

@@ -26,7 +26,7 @@ class AxisSizes(NamedTuple):
     kept: tuple[int, int] | None = None  # "circular": the range that cropping leaves
     ratio: float | None = None  # of nearest scaling
     window: Any = None  # pooling's transpose: what `window_of` reads
-    taps: int | None = None  # "bins": of the longest
+    taps: int | None = None  # of the longest window: for "bins", and to unpool several axes at once
     radix: int | None = None  # "bins": how many codes the axes inside take up
 
 
@@ -183,6 +183,8 @@ def _gather_at(
         if RULE.dilation > 1:
             exists &= tap % RULE.dilation == 0
             tap = tap // RULE.dilation
+        if sizes[AXIS].taps is not None:
+            tap += place[3] * sizes[AXIS].taps
     value, code = _gather(tensors, (offset, code_offset, inside & exists, tap), coords, sizes, AXIS + 1, SPEC)
     if SPEC.reduction.mean and RULE.kind != "same":
         value *= mean_weight(position, sizes[AXIS].target, sizes[AXIS].window, RULE, value.dtype)

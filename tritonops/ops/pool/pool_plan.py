@@ -13,9 +13,11 @@ from tritonops.engines.stencil_plan import add_stencil, fits_stencil
 from tritonops.engines.task import COPY, Task
 from tritonops.engines.walk_plan import add_walk
 from tritonops.ops.pool.window_filters import add_box_filter
-from tritonops.ops.pool.window_gathers import add_repeat, add_small_bins, add_spread
+from tritonops.ops.pool.window_gathers import add_bins, add_repeat, add_small_bins, add_spread
 from tritonops.runtime.buffers import Buffer, compute_dtype
 from tritonops.runtime.plan import Plan
+
+_MOST_GROWTH = 4  # of an intermediate, over the larger tensor
 
 
 class Windows(NamedTuple):
@@ -107,10 +109,21 @@ def _passes(task: Task) -> list[list[int]]:
     return passes[::-1] if kind == "max" or (kind != "unpool" and task.transposed) else passes
 
 
+def _outgrows_tensors(task: Task) -> bool:
+    """Whether an adaptive maximum, whose passes keep their order, grows an inner axis far before it shrinks another."""
+    if task.reduction.kind not in ("max", "unpool") or any(rule.kind == "window" for rule in task.rules):
+        return False
+    unpooled, pooled = (task.target, task.source) if task.transposed else (task.source, task.target)
+    largest = max(math.prod((*unpooled.shape[:axis], *pooled.shape[axis:])) for axis in task.axes)
+    return largest > _MOST_GROWTH * max(unpooled.numel, pooled.numel)
+
+
 def add_windows(plan: Plan, task: Task) -> None:
     task = task.merged()
     if any(add(plan, task) for add in ((add_repeat, add_box_filter) if task.transposed else (add_small_bins,))):
         return
+    if _outgrows_tensors(task):
+        return add_spread(plan, task) if task.transposed else add_bins(plan, task, [0] * len(task.axes))
     passes = _passes(task)
     if len(passes) > 1 and add_walk(plan, task):
         return

@@ -1,6 +1,7 @@
 """The pooling launches that run on the gather kernel."""
 
 import math
+from collections.abc import Sequence
 
 from tritonops.engines.arithmetic import Reduction
 from tritonops.engines.axes import SAME, adaptive_taps, ceil_div, compiled_part, extent_of, run_time_part, taps_of
@@ -17,17 +18,19 @@ MAX_BIN_TAPS = 8  # per axis, of an adaptive window that one launch takes
 
 
 def add_spread(plan: Plan, task: Task) -> None:
-    """The transpose of pooling along one axis: each element reads the windows that hold it."""
-    (axis,) = task.axes
-    rule, bins, length = task.rules[axis], task.source.shape[axis], task.target.shape[axis]
-    sizes = AxisSizes(bins, length, Divisor(length), window=run_time_part(rule, bins))
-    count, reach = ceil_div(extent_of(rule), rule.stride), 0
-    if rule.kind == "adaptive":
-        count, reach = 2 if bins <= length else 0, (length + 1) * (bins + 1)
-    if task.reduction.kind == "unpool":
-        reach = max(reach, taps_of(rule, length, bins) * (task.radix or 1))
+    """The transpose of pooling: each element reads the windows that hold it."""
+    sizes, counts, reach, codes = [], [], 0, task.radix or 1
+    for axis in task.axes:
+        rule, bins, length = task.rules[axis], task.source.shape[axis], task.target.shape[axis]
+        taps, count = taps_of(rule, length, bins), ceil_div(extent_of(rule), rule.stride)
+        if rule.kind == "adaptive":
+            count, reach = 2 if bins <= length else 0, max(reach, (length + 1) * (bins + 1))
+        window = run_time_part(rule, bins)
+        sizes.append(AxisSizes(bins, length, Divisor(length), window=window, taps=taps if sizes else None))
+        counts.append(count if count <= _MAX_UNROLLED_SOURCES else 0)
+        codes *= taps
     task = task._replace(rules=[compiled_part(rule) for rule in task.rules])
-    add_gather(plan, task, [sizes], [count if count <= _MAX_UNROLLED_SOURCES else 0], reach=reach)
+    add_gather(plan, task, sizes, counts, reach=max(reach, codes * (task.reduction.kind == "unpool")))
 
 
 def add_repeat(plan: Plan, task: Task) -> bool:
@@ -52,20 +55,25 @@ def add_repeat(plan: Plan, task: Task) -> bool:
     return True
 
 
-def add_small_bins(plan: Plan, task: Task) -> bool:
-    """An adaptive mean or maximum over small windows, in one launch. Returns whether it applies."""
-    if any(task.rules[axis].kind != "adaptive" for axis in task.axes):
-        return False
+def add_bins(plan: Plan, task: Task, counts: Sequence[int]) -> None:
+    """An adaptive mean or maximum in one launch. `counts` are the taps to unroll on each axis, or 0 for a loop."""
     sizes = [(task.source.shape[axis], task.target.shape[axis]) for axis in task.axes]
     taps = [adaptive_taps(*pair) for pair in sizes]
-    if max(taps) > MAX_BIN_TAPS:
-        return False
     axes = [
         AxisSizes(*pair, Divisor(pair[1]), taps=taps[i], radix=math.prod(taps[i + 1 :])) for i, pair in enumerate(sizes)
     ]
-    count = next(count for count in (3, 5, MAX_BIN_TAPS) if count >= max(taps))  # few choices, so few kernels
-    counts = ([0, count if count < MAX_BIN_TAPS else 0, count])[-len(sizes) :]
     bins = [rule if rule == SAME else Rule("bins") for rule in task.rules]
-    reach = max((length + 1) * (count + 1) for length, count in sizes)
+    reach = max(math.prod(taps), *((length + 1) * (count + 1) for length, count in sizes))
     add_gather(plan, task._replace(rules=bins, reduction=Reduction(task.reduction.kind)), axes, counts, reach=reach)
+
+
+def add_small_bins(plan: Plan, task: Task) -> bool:
+    """`add_bins`, where every window is small. Returns whether it applies."""
+    if any(task.rules[axis].kind != "adaptive" for axis in task.axes):
+        return False
+    longest = max(adaptive_taps(task.source.shape[axis], task.target.shape[axis]) for axis in task.axes)
+    if longest > MAX_BIN_TAPS:
+        return False
+    count = next(count for count in (3, 5, MAX_BIN_TAPS) if count >= longest)  # few choices, so few kernels
+    add_bins(plan, task, [0, count if count < MAX_BIN_TAPS else 0, count][-len(task.axes) :])
     return True
