@@ -6,18 +6,20 @@ from typing import Any
 import torch
 from tabulate import tabulate
 from torch import Tensor
+from tqdm import tqdm
 
 import tritonops
 from tritonops.bench import peers
 from tritonops.bench.timing import stamp
 from tritonops.bench.workloads import Row, run, run_exactly
 from tritonops.cudnn_bridge.build import bridge_failure, load
-from tritonops.runtime.recording import call_behind
+from tritonops.runtime.recording import Recorder, call_behind
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
 
 _SIZES = {1: [13], 2: [9, 12], 3: [5, 6, 8]}
-_GRID = {"kind": "random", "size": [6, 5]}
+_FIELDS = {"grid": {"kind": "random", "size": [6, 5]}, "boxes": 2, "labels": [14, 17]}
+_SHAPES = {"deformable_attention": [1, 8, 2, 12]}  # (batch, pixels, heads, channels)
 _POOLS = {
     "max_pool": {"kernel_size": 3, "stride": 2, "padding": 1},
     "avg_pool": {"kernel_size": 3, "stride": 2, "padding": 1, "count_include_pad": False},
@@ -48,7 +50,8 @@ _CASES: list[tuple[str, int, dict[str, Any]]] = [
 
 def _compare(ours: Callable[..., Any], theirs: Callable[..., Any], inputs: list[Tensor]) -> tuple[str, list[float]]:
     """(the route, the relative errors of the result and of the worst gradient)."""
-    grad = torch.randn_like(ours(*inputs))
+    with Recorder(dry=True):  # for the result's shape alone
+        grad = torch.randn_like(ours(*inputs))
     pairs = zip(run(ours, inputs, grad), run_exactly(theirs, inputs, grad), strict=True)
     errors = torch.stack([(result.cpu() - wanted).norm() / wanted.norm() for result, wanted in pairs])
     return call_behind(ours, inputs).route, [errors[0].item(), errors[1:].max().item()]
@@ -67,13 +70,12 @@ def check() -> bool:
     grids = [lambda t, f=f: f(t, (2, 1, 5, 7), False) for f in (tritonops.affine_grid, torch.nn.functional.affine_grid)]
     jobs = [("affine_grid", "fp32", grids[0], grids[1], [theta])]
     for name, rank, arguments in _CASES:
-        workload = {"op": name, "shape": [2, 8, *_SIZES[rank]], "args": arguments, "grid": _GRID, "boxes": 3}
-        workload["labels"] = [14, 17]
+        workload = {"op": name, "shape": _SHAPES.get(name, [2, 8, *_SIZES[rank]]), "args": arguments, **_FIELDS}
         for variant in ("fp32-nchw", "bf16-nhwc") if rank == 2 else ("fp32-nchw",):
             row = Row("check", workload, variant, "train")
             jobs.append((name, variant, row.ours(), peers.without_extras(row), row.inputs(device)))
     lines = []
-    for name, variant, ours, theirs, inputs in jobs:
+    for name, variant, ours, theirs, inputs in tqdm(jobs, "checking", leave=False):
         route, errors = _compare(ours, theirs, inputs)
         right = route != "torch" and all(error <= TOLERANCES[inputs[0].dtype] for error in errors)
         lines.append((name, variant, route, *errors, "ok" if right else "FAILED"))

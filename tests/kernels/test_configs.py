@@ -80,6 +80,7 @@ def suited(kernel, config):
 def test_config(kernel, config, monkeypatch, own_plans, request):
     if kernel == "resize":
         request.getfixturevalue("resizes_by_rows")
+    monkeypatch.setattr(roi, "_ENOUGH_PROGRAMS", 24)  # idle programs are slow to interpret
     row, table = suited(kernel, config)
     monkeypatch.setattr(tables, "tuned_for", lambda _: table)
     inputs = row.inputs(DEVICE)
