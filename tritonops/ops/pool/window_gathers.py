@@ -19,7 +19,8 @@ MAX_BIN_TAPS = 8  # per axis, of an adaptive window that one launch takes
 
 def add_spread(plan: Plan, task: Task) -> None:
     """The transpose of pooling: each element reads the windows that hold it."""
-    sizes, counts, reach, codes = [], [], 0, task.radix or 1
+    sizes: list[AxisSizes] = []
+    counts, reach, codes = [], 0, task.radix or 1
     for axis in task.axes:
         rule, bins, length = task.rules[axis], task.source.shape[axis], task.target.shape[axis]
         taps, count = taps_of(rule, length, bins), ceil_div(extent_of(rule), rule.stride)
