@@ -1,12 +1,14 @@
 """NaN-filled outputs, a log of what really ran, and the comparison with float64."""
 
 import dataclasses
+import operator
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
+import triton.language as tl
 
 from tritonops.cudnn_bridge.calls import LrnCall, PadCall
 from tritonops.runtime import op, plan
@@ -67,6 +69,16 @@ def _hasten_interpreter():
     # Half of its time goes to overflow tests whose results only a debug build reads.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    # Much of the rest goes to building the same few tile types again.
+    build, built = tl.block_type.__init__, {}
+
+    def build_once(self, element_ty, shape):
+        if (key := (element_ty.name, *map(operator.index, shape))) not in built:
+            build(self, element_ty, shape)
+            built[key] = dict(vars(self))
+        vars(self).update(built[key])
+
+    tl.block_type.__init__ = build_once
 
 
 def laid_out(tensor, layout):
