@@ -35,6 +35,11 @@ class Task(NamedTuple):
         return self.source, self.source_codes, self.target, self.target_codes
 
     @property
+    def sides(self) -> tuple[Buffer, Buffer]:
+        """(unpooled, pooled), whichever way the task goes."""
+        return (self.target, self.source) if self.transposed else (self.source, self.target)
+
+    @property
     def run_time_p(self) -> float | None:
         return self.p if self.p != 2 and (self.reduction.power or self.reduction.root) else None
 

@@ -101,7 +101,7 @@ def _passes(task: Task) -> list[list[int]]:
     in_two = len(axes) == 3 and fits_stencil(rules[axes[1] :], task.transposed)
     passes = [axes[:1], axes[1:]] if in_two else [[axis] for axis in axes]
     if kind == "sum":  # an axis with more bins than elements goes last, or the intermediate would outgrow both tensors
-        unpooled, pooled = (task.target, task.source) if task.transposed else (task.source, task.target)
+        unpooled, pooled = task.sides
         growing = {i for i in axes if rules[i].kind == "adaptive" and pooled.shape[i] > unpooled.shape[i]}
         passes.sort(key=growing.issuperset)
     # Row-major ties need a maximum to start with the innermost axis. A sum meets its large tensor
@@ -113,7 +113,7 @@ def _outgrows_tensors(task: Task) -> bool:
     """Whether an adaptive maximum, whose passes keep their order, grows an inner axis far before it shrinks another."""
     if task.reduction.kind not in ("max", "unpool") or any(rule.kind == "window" for rule in task.rules):
         return False
-    unpooled, pooled = (task.target, task.source) if task.transposed else (task.source, task.target)
+    unpooled, pooled = task.sides
     largest = max(math.prod((*unpooled.shape[:axis], *pooled.shape[axis:])) for axis in task.axes)
     return largest > _MOST_GROWTH * max(unpooled.numel, pooled.numel)
 
@@ -128,7 +128,7 @@ def add_windows(plan: Plan, task: Task) -> None:
     if len(passes) > 1 and add_walk(plan, task):
         return
     rules, source, target, reduction, transposed, source_codes = task[:6]
-    unpooled, pooled = (target, source) if transposed else (source, target)
+    unpooled, pooled = task.sides
     taps = [taps_of(*axis) for axis in zip(rules, unpooled.shape, pooled.shape, strict=True)]
     codes = source_codes or task.target_codes
     for group in passes:
